@@ -31,9 +31,10 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import partial, reduce
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import pairwise
 from operator import getitem
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
 import filelock
 import gymnasium as gym
@@ -179,41 +180,72 @@ def flag(name: str) -> str:
 # ---------------------------------------------- The spiking actor (3.3.2) ---------------------------------------------
 
 
-def lif_step(current: Tensor, membrane: Tensor, beta: float, alpha: float = 2.0) -> tuple[Tensor, Tensor]:
-    """One step of Eq. 1: (spikes, membranes). A neuron that fired on the last step starts from rest."""
-    membrane = current.add(membrane * (membrane <= THRESHOLD), alpha=beta)
-    if membrane.requires_grad:
-        return surrogate.atan(alpha)(membrane - THRESHOLD), membrane
-    return (membrane > THRESHOLD).float(), membrane
+def reset(m: Tensor) -> Tensor:
+    """Eq. 1's reset: a neuron that has fired starts its next step from rest."""
+    return m.masked_fill(m > THRESHOLD, 0)
 
 
-def population_code(pop_dim: int) -> Tensor:
-    """The spikes of one input's 2P neurons at each level -P..P: level k fires the first |k| neurons of its sign."""
-    level, neuron = torch.arange(-pop_dim, pop_dim + 1)[:, None], torch.arange(pop_dim)
-    return torch.cat([level > neuron, -level > neuron], dim=1).float()  # [2P + 1, 2P]
+def fire(m: Tensor, alpha: float) -> Tensor:
+    """Eq. 1's spike. Its gradient, when one is wanted, is the arctan surrogate."""
+    return surrogate.atan(alpha)(m - THRESHOLD) if m.requires_grad else (m > THRESHOLD).float()
 
 
-class TableLookup(torch.autograd.Function):
-    """spikes @ weight for the population code, without the spikes.
+# The population code is a thermometer: an input at level k fires the first |k| neurons of its sign's population. So
+# the current that it sends is one row of a table of the weights' running sums, and the first layer's product with the
+# spikes is a sum of D rows: 2P times fewer operations. The custom ops keep the compiler from unrolling their loops.
 
-    An input has only 2P + 1 spike patterns, so `table` holds the current that each sends into the layer, and the
-    product is a sum of D of its rows: 2P times fewer operations.
-    """
+
+@torch.library.custom_op("spiking_td7::running_sums", mutates_args=())
+def running_sums(weight: Tensor) -> Tensor:
+    """Weights [2, P, D, H] of the positive and negative populations -> the table [2P + 1, D, H] for levels -P to P."""
+    P, table = weight.shape[1], weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:])
+    rows = table.unbind()
+    rows[P].zero_()
+    for sign, population in zip((1, -1), weight, strict=True):
+        for k, neuron in enumerate(population):  # cumsum takes five times as long
+            torch.add(rows[P + sign * k], neuron, out=rows[P + sign * (k + 1)])
+    return table
+
+
+@torch.library.custom_op("spiking_td7::sums_from_top", mutates_args=("x",))
+def sums_from_top(x: Tensor) -> None:
+    """Add to each of x's [2, P, D, H] neurons all those above it in its population."""
+    for neuron, below in pairwise(x.unbind(1)[::-1]):
+        below.add_(neuron)
+
+
+running_sums.register_fake(lambda weight: weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:]))
+
+
+def look_up(table: Tensor, level: Tensor, zero_rows: Tensor) -> Tensor:
+    return F.embedding_bag(zero_rows.add(level, alpha=level.shape[1]), table.flatten(0, 1), mode="sum")  # [B, H]
+
+
+class PopulationLayer(torch.autograd.Function):
+    """spikes(u) @ weight, by table, with a straight-through gradient for u."""
 
     @staticmethod
-    def forward(ctx: Any, u: Tensor, rows: Tensor, table: Tensor) -> Tensor:
-        ctx.save_for_backward(u, rows, table)  # [B, D], [B, D], [D, 2P + 1, H]
-        return F.embedding_bag(rows, table.flatten(0, 1), mode="sum")  # [B, H]
+    def forward(ctx: Any, u: Tensor, level: Tensor, zero_rows: Tensor, weight: Tensor) -> Tensor:
+        table = running_sums(weight)
+        ctx.save_for_backward(u, level, table[-1], table[0])
+        ctx.pop_dim = weight.shape[1]
+        return look_up(table, level, zero_rows)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        u, rows, table = ctx.saved_tensors
-        # Straight through: d spike / d|u| = 1 for each neuron on u's side, and a side's weights sum to its end row.
-        grad_u = torch.where(u >= 0, grad @ table[:, -1].T, -grad @ table[:, 0].T)
-        # Each row gets the gradients of the samples that read it: the same lookup, transposed.
-        sorted_rows, order = rows.flatten().sort(stable=True)
-        starts = torch.searchsorted(sorted_rows, torch.arange(table.shape[0] * table.shape[1], device=u.device))
-        return grad_u, None, F.embedding_bag(order // u.shape[1], grad, starts, mode="sum").view_as(table)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor]:
+        u, level, positive, negative = ctx.saved_tensors
+        # d spike / d|u| = 1 for each neuron on u's side, and a side's weights sum to its end of the table.
+        grad_u = torch.where(u >= 0, grad @ positive.T, -grad @ negative.T)
+        # spikes.T @ grad is the lookup in reverse: credit each input's highest neuron to fire, then all below it.
+        P, D = ctx.pop_dim, u.shape[1]
+        highest = (level.abs() - 1 + P * (level < 0)) * D + torch.arange(D, device=u.device)
+        highest = highest.masked_fill(level == 0, 2 * P * D).int().flatten()
+        padding = (0, max(2**15 - len(highest), 0))  # from this length, torch's CPU sort is a faster radix sort
+        highest, order = F.pad(highest, padding, value=2 * P * D).sort(stable=True)
+        starts = torch.searchsorted(highest, torch.arange(2 * P * D + 1, dtype=torch.int32, device=u.device))
+        sums = F.embedding_bag(order[: u.numel()] // D, grad, starts, mode="sum")[:-1].view(2, P, D, -1)
+        sums_from_top(sums)
+        return grad_u, None, None, sums
 
 
 class SpikingActor(nn.Module):
@@ -221,7 +253,6 @@ class SpikingActor(nn.Module):
 
     mean: Tensor
     std: Tensor
-    code: Tensor
     zero_rows: Tensor
     table: Tensor | None
 
@@ -235,29 +266,24 @@ class SpikingActor(nn.Module):
         self.gain, self.shift = nn.Parameter(torch.full((D,), gain)), nn.Parameter(torch.zeros(D))
         # He-uniform weights, larger than nn.Linear's, so that every layer fires from the first update.
         self.w1, self.w2, self.w3 = (
-            nn.Parameter(torch.empty(fan_in, width).uniform_(-1, 1) * math.sqrt(6 / fan_in))
-            for fan_in, width in zip([2 * D * P, H, H], self.widths, strict=True)
+            nn.Parameter(torch.empty(shape).uniform_(-1, 1) * math.sqrt(6 / math.prod(shape[:-1])))
+            for shape in [(2, P, D, H), (H, H), (H, 2 * M * P)]
         )
-        self.b1, self.b2, self.b3 = (nn.Parameter(torch.zeros(width)) for width in self.widths)
+        self.bias = nn.Parameter(torch.zeros(sum(self.widths)))
         self.decoder_weight = nn.Parameter(torch.tensor([2 / P, -2 / P]).repeat_interleave(P).repeat(M, 1))  # [M, 2P]
         self.decoder_bias = nn.Parameter(torch.zeros(M))
-        self.register_buffer("code", population_code(P), persistent=False)
-        self.register_buffer("zero_rows", torch.arange(D) * (2 * P + 1) + P, persistent=False)
+        self.register_buffer("zero_rows", P * D + torch.arange(D), persistent=False)
         self.register_buffer("table", None, persistent=False)
 
-    def make_table(self) -> Tensor:
-        return self.code @ self.w1.view(len(self.gain), 2 * self.pop_dim, -1)  # [D, 2P + 1, H]
-
-    def freeze(self) -> Self:
+    def freeze(self, dtype: torch.dtype = torch.float32) -> Self:
         """Stop learning, and keep the first layer's table from one load_state_dict to the next."""
-        self.requires_grad_(False)
-        self.table = self.make_table()
-        self.register_load_state_dict_post_hook(SpikingActor.refresh_table)
+        if self.table is None:
+            self.requires_grad_(False).register_load_state_dict_post_hook(SpikingActor.refresh_table)
+        self.table = running_sums(self.w1).to(dtype)
         return self
 
-    def refresh_table(self, _: object = None) -> None:
-        assert self.table is not None
-        self.table.copy_(self.make_table())
+    def refresh_table(self, _: object) -> None:
+        cast(Tensor, self.table).copy_(running_sums(self.w1))
 
     def forward(self, x: Tensor, m: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs [B, D] and membranes [B, L] -> actions [B, M], new membranes, and the inputs' levels [B, D]."""
@@ -265,14 +291,16 @@ class SpikingActor(nn.Module):
         u = torch.addcmul(self.shift, self.gain, (x - self.mean) / self.std).tanh()
         level = (u * (P * (1 - 1e-7))).round().long().clamp(-P, P)  # neuron k fires if |u| > (k + 1/2) / P, strictly
         if self.table is None:
-            current = TableLookup.apply(u, level + self.zero_rows, self.make_table())
+            current = PopulationLayer.apply(u, level, self.zero_rows, self.w1)
         else:
-            current = F.embedding_bag(level + self.zero_rows, self.table.flatten(0, 1), mode="sum")
-        m1, m2, m3 = m.split_with_sizes(self.widths, dim=1)
-        o1, m1 = lif_step(current + self.b1, m1, self.beta, self.alpha)
-        o2, m2 = lif_step(o1 @ self.w2 + self.b2, m2, self.beta, self.alpha)
-        o3, m3 = lif_step(o2 @ self.w3 + self.b3, m3, self.beta, self.alpha)
-        a = ((o3.view(len(x), -1, 2 * P) * self.decoder_weight).sum(-1) + self.decoder_bias).tanh()
+            current = look_up(self.table, level, self.zero_rows)
+        # Eq. 1: each membrane is what it kept from the last step, plus its bias, plus its weighted input spikes.
+        kept = self.bias.add(reset(m), alpha=self.beta).split_with_sizes(self.widths, dim=1)
+        m1 = kept[0] + current
+        m2 = kept[1] + fire(m1, self.alpha).mm(self.w2)
+        m3 = kept[2] + fire(m2, self.alpha).mm(self.w3)
+        populations = fire(m3, self.alpha).view(x.shape[0], -1, 2 * P)  # [B, M, 2P]
+        a = ((populations * self.decoder_weight).sum(-1) + self.decoder_bias).tanh()  # Algorithm 3
         return a, torch.cat([m1, m2, m3], dim=1), level
 
 
@@ -293,7 +321,9 @@ class MLP(nn.Module):
         self.fc3 = nn.Linear(hidden_dim, out_dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc3(F.elu(self.fc2(F.elu(self.fc1(x))))).float()
+        for layer in self.fc1, self.fc2:
+            x = F.elu_(F.linear(x, layer.weight, layer.bias))
+        return F.linear(x, self.fc3.weight, self.fc3.bias).float()
 
 
 class StateEncoder(MLP):
@@ -410,10 +440,12 @@ class Policy(nn.Module):
             self.f = StateEncoder(spaces.obs_dim, hidden_dim, emb_dim).requires_grad_(False) if emb_dim else None
             self.actor = SpikingActor(spaces.obs_dim + emb_dim, spaces.action_dim, pop_dim, hidden_dim, beta).freeze()
         self.state_dim = sum(self.actor.widths)
+        for module in self.modules():  # nn.Module's own attribute lookup is a fifth of the time for one action
+            vars(module).update(module._parameters | module._buffers | module._modules)
 
     def forward(self, s: Tensor, m: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         s = (s - self.center) / self.scale
-        return self.actor(s if self.f is None else torch.cat([s, self.f(s)], dim=1), m)
+        return self.actor.forward(s if self.f is None else torch.cat([s, self.f.forward(s)], dim=1), m)
 
     @torch.inference_mode()
     def predict(self, observation: Any, state: np.ndarray | None = None, episode_start: Any = None,
@@ -491,7 +523,7 @@ class Critics(nn.Module):
     def forward(self, s: Tensor, a: Tensor, *embeddings: Tensor) -> Tensor:
         x = avg_l1_norm(self.fc0(torch.cat([s, a], dim=1)))
         x = torch.cat([x, *(z.expand(2, -1, -1) for z in embeddings)], dim=2)
-        x = F.elu(self.fc2(F.elu(self.fc1(x))))
+        x = F.elu_(self.fc2(F.elu_(self.fc1(x))))
         # Not a matrix product, so that it stays float32: near Q = 1,000, bfloat16 steps by 4.
         return (x * self.head.weight.mT).sum(2) + self.head.bias[:, 0]  # [2, B]
 
@@ -534,7 +566,7 @@ class LAPBuffer:
         steps = torch.arange(len(episode.r))[-self.length :]
         rows = ((self.added + steps) % self.length).to(self.top.device)
         # Fired membranes are stored as reset: rounding one down to the threshold would un-fire it.
-        m2 = (episode.m2 * (episode.m2 <= THRESHOLD)).clamp(min=torch.finfo(torch.float16).min)
+        m2 = reset(episode.m2).clamp(min=torch.finfo(torch.float16).min)
         columns = episode._asdict() | {"m2": m2, "first": torch.arange(len(episode.r)) == 0}
         for name, stored in self.data.items():
             stored[rows] = columns[name][steps].to(stored)
@@ -542,16 +574,19 @@ class LAPBuffer:
         self.set_priority(rows, self.max_priority.expand(len(rows)))
         self.set_priority((rows[-1:] + 1) % self.length, self.top.new_zeros(1))
 
-    def sample(self, draws: Tensor) -> tuple[Tensor, Batch]:
+    def sample(self, draws: Tensor) -> Tensor:
         """Eq. 4. `draws` [3, B, 1] is uniform in [0, 1): one number to choose a branch at each level of the tree."""
         total = self.top.cumsum(0)
         rows = torch.searchsorted(total, draws[0, :, 0] * total[-1], right=True)
         for level, draw in zip((self.sums, self.priority), draws[1:], strict=True):
             total = level.view(-1, self.FAN)[rows].cumsum(1)
             rows = rows * self.FAN + (total <= draw * total[:, -1:]).sum(1)
+        return rows
+
+    def __getitem__(self, rows: Tensor) -> Batch:
         found = {name: stored[rows].float() for name, stored in self.data.items()}
         m = torch.where(found.pop("first")[:, None] > 0, 0.0, self.data["m2"][rows - 1].float())
-        return rows, Batch(m=m, **found)
+        return Batch(m=m, **found)
 
     def set_priority(self, rows: Tensor, priority: Tensor) -> None:
         self.priority.scatter_reduce_(0, rows, priority.double(), "amax", include_self=False)  # rows may repeat
@@ -619,7 +654,6 @@ class Agent(nn.Module):
         self.config, self.updates = config, 0
         self.online = ActorCritic(config, obs_dim, action_dim)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.target.actor.freeze()
         self.encoder = self.online.encoder and copy.deepcopy(self.online.encoder).requires_grad_(True)
         self.register_buffer("center", torch.zeros(obs_dim))
         self.register_buffer("scale", torch.ones(obs_dim))
@@ -640,7 +674,7 @@ class Agent(nn.Module):
         self.draws = torch.zeros(3, config.batch_size, 1, device=config.device)
         self.noise = torch.zeros(config.batch_size, action_dim, device=config.device)
         self.losses = torch.zeros(3, device=config.device)  # encoder, critic and actor, from their last updates
-        self.bf16 = config.precision == "bf16"
+        self.set_precision(config.precision == "bf16")
         self.steps: list[Callable[[], None]] = [partial(self.step, with_actor) for with_actor in (False, True)]
 
     def encoder_loss(self, b: Batch) -> Tensor:
@@ -672,19 +706,24 @@ class Agent(nn.Module):
         q = self.online.value(b.s, zs, a)
         return -q.mean() + self.config.membrane_penalty * q.detach().abs().mean() * m2.square().mean()
 
-    def critic_gradients(self) -> tuple[Batch, Tensor, Tensor, Tensor, Tensor, Tensor, Sequence[Tensor]]:
-        rows, b = self.buffer.sample(self.draws)
-        b = b._replace(s=(b.s - self.center) / self.scale, s2=(b.s2 - self.center) / self.scale)
-        with torch.autocast(b.s.device.type, torch.bfloat16, enabled=self.bf16):
+    def batch(self, rows: Tensor) -> Batch:
+        b = self.buffer[rows]
+        return b._replace(s=(b.s - self.center) / self.scale, s2=(b.s2 - self.center) / self.scale)
+
+    def critic_gradients(self) -> tuple[tuple[Tensor, ...], Sequence[Tensor]]:
+        """Sample a batch, and differentiate the encoder's and the critics' losses. Changes nothing."""
+        rows = self.buffer.sample(self.draws)
+        b = self.batch(rows)
+        with torch.autocast(rows.device.type, torch.bfloat16, enabled=self.bf16):
             zs, y = self.online.embed(b.s), self.value_target(b, self.noise)
             critic_loss, priority = self.critic_loss(b, zs, y)
             losses = torch.stack([self.encoder_loss(b), critic_loss])
-        gradients = torch.autograd.grad(losses.sum(), self.critic_weights)
-        return b, zs, y, rows, priority, losses.detach(), gradients
+        seen = torch.stack([self.value_seen[0].minimum(y.min()), self.value_seen[1].maximum(y.max())])
+        return (rows, zs, priority, seen, losses.detach()), torch.autograd.grad(losses.sum(), self.critic_weights)
 
-    def actor_gradients(self, b: Batch, zs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        with torch.autocast(b.s.device.type, torch.bfloat16, enabled=self.bf16):
-            loss = self.actor_loss(b, zs)
+    def actor_gradients(self, rows: Tensor, zs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        with torch.autocast(rows.device.type, torch.bfloat16, enabled=self.bf16):
+            loss = self.actor_loss(self.batch(rows), zs)
         return loss.detach(), torch.autograd.grad(loss, self.actor_weights)
 
     def descend(self, name: str, gradients: Sequence[Tensor]) -> None:
@@ -694,12 +733,11 @@ class Agent(nn.Module):
 
     def step(self, with_actor: bool) -> None:
         """The tensor work of one update: no host reads, no changing shapes."""
-        b, zs, y, rows, priority, self.losses[:2], gradients = self.critic_gradients()
-        self.descend("critic", gradients)
+        (rows, zs, priority, self.value_seen[:], self.losses[:2]), gradients = self.critic_gradients()
         self.buffer.set_priority(rows, priority)
-        self.value_seen.copy_(torch.stack([self.value_seen[0].minimum(y.min()), self.value_seen[1].maximum(y.max())]))
+        self.descend("critic", gradients)
         if with_actor:
-            self.losses[2], gradients = self.actor_gradients(b, zs)
+            self.losses[2], gradients = self.actor_gradients(rows, zs)
             self.descend("actor", gradients)
 
     def update(self) -> None:
@@ -717,21 +755,29 @@ class Agent(nn.Module):
 
     def accelerate(self) -> None:
         """Compile the two gradient functions, and on a GPU replay whole steps as graphs. Learns nothing."""
-        c, plain = self.config, (self.critic_gradients, self.actor_gradients)
+        c, on_cpu = self.config, self.config.device == "cpu"
         if c.compile:
-            cpu = torch.cpu.get_capabilities()
-            native = cpu.get("avx512_bf16") if c.device == "cpu" else torch.cuda.get_device_capability()[0] >= 8
-            self.bf16 = c.precision == "bf16" or (c.precision == "auto" and bool(native))
-            fast = [torch.compile(f, fullgraph=True, dynamic=False, isolate_recompiles=True) for f in plain]
+            native = torch.cpu.get_capabilities().get("avx512_bf16") if on_cpu else torch.cuda.is_bf16_supported(False)
+            self.set_precision(c.precision == "bf16" or (c.precision == "auto" and bool(native)))
+            options = {"cpp_wrapper": on_cpu, "size_asserts": False, "alignment_asserts": False}
+            options |= {"realize_opcount_threshold": 12}  # or the population encoder's loop is not vectorised
+            options |= {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}  # they never change
+            fast = partial(torch.compile, fullgraph=True, dynamic=False, isolate_recompiles=True, options=options)
+            critic, actor = fast(self.critic_gradients), fast(self.actor_gradients)
             try:
-                with torch._dynamo.config.patch(trace_autograd_ops=True):
-                    fast[1](*fast[0]()[:2])
-                self.critic_gradients, self.actor_gradients = fast  # type: ignore[method-assign]
+                with torch._dynamo.config.patch(trace_autograd_ops=True), warnings.catch_warnings(action="ignore"):
+                    actor(*critic()[0][:2])
+                vars(self).update(critic_gradients=critic, actor_gradients=actor)
             except torch._dynamo.exc.ShortenTraceback as error:
-                self.bf16 = c.precision == "bf16"
-                tqdm.write(f"Training uncompiled, about 3x slower: {str(error).strip().splitlines()[0]}")
-        if c.device != "cpu":
+                self.set_precision(c.precision == "bf16")
+                tqdm.write(f"Training uncompiled, which is slower: {str(error).strip().splitlines()[0]}")
+        if not on_cpu:
             self.steps = [cuda_graphed(step) for step in self.steps]
+
+    def set_precision(self, bf16: bool) -> None:
+        """bfloat16 is for the matrix products alone. Weights, Q values, losses, membranes and Adam stay float32."""
+        self.bf16 = bf16
+        self.target.actor.freeze(torch.bfloat16 if bf16 else torch.float32)
 
     def calibrate(self) -> None:
         """Fix the input scaling from the warm-up's observations (ours)."""

@@ -1,0 +1,1 @@
+"""Benchmarks, reports and other tools around spiking_td7.py."""
