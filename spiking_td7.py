@@ -28,7 +28,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
@@ -147,6 +147,8 @@ class Config:
                 setattr(self, name, float(value))
             elif setting.type is bool:
                 require(isinstance(value, bool), wrong.format("True or False"))
+        self.device, self.out, self.load = str(self.device), self.out and str(self.out), self.load and str(self.load)
+        require(isinstance(self.env, str | None), "--env must be an id; pass an environment of your own as make_env")
         require(self.precision in ("auto", "fp32", "bf16"), "--precision must be auto, fp32 or bf16")
         require(re.fullmatch(r"cpu|cuda(:\d+)?", self.device), "--device must be cpu, cuda or cuda:K")
         require(isinstance(self.env_kwargs, dict), """--env-kwargs must be a JSON object, such as '{"g": 9.81}'""")
@@ -288,7 +290,7 @@ class SpikingActor(nn.Module):
     def forward(self, x: Tensor, m: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Inputs [B, D] and membranes [B, L] -> actions [B, M], new membranes, and the inputs' levels [B, D]."""
         P = self.pop_dim
-        u = torch.addcmul(self.shift, self.gain, (x - self.mean) / self.std).tanh()
+        u = torch.addcmul(self.shift, self.gain, (x - self.mean) / self.std).tanh()  # Algorithm 2
         level = (u * (P * (1 - 1e-7))).round().long().clamp(-P, P)  # neuron k fires if |u| > (k + 1/2) / P, strictly
         if self.table is None:
             current = PopulationLayer.apply(u, level, self.zero_rows, self.w1)
@@ -425,6 +427,7 @@ class Spaces:
 class Policy(nn.Module):
     """All that acting needs: the state encoder f, the spiking actor and the environment's spaces."""
 
+    kind = "policy"
     center: Tensor
     scale: Tensor
 
@@ -485,11 +488,11 @@ class Policy(nn.Module):
 
     def save(self, path: str | Path) -> None:
         contents = {"spaces": self.spaces.plain, "sizes": self.sizes, "task": self.task, "weights": self.state_dict()}
-        write_file(Path(path), {"kind": "policy", "format": FORMAT, **contents})
+        write_file(Path(path), {"kind": self.kind, "format": FORMAT, **contents})
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        with read_file(Path(path).expanduser(), "policy") as saved:
+        with read_file(Path(path).expanduser(), cls.kind) as saved:
             policy = cls(Spaces(**saved["spaces"]), **saved["sizes"], task=saved["task"])
             policy.load_state_dict(saved["weights"])
         return policy
@@ -759,7 +762,7 @@ class Agent(nn.Module):
         if c.compile:
             native = torch.cpu.get_capabilities().get("avx512_bf16") if on_cpu else torch.cuda.is_bf16_supported(False)
             self.set_precision(c.precision == "bf16" or (c.precision == "auto" and bool(native)))
-            options = {"cpp_wrapper": on_cpu, "size_asserts": False, "alignment_asserts": False}
+            options: dict[str, Any] = {"cpp_wrapper": on_cpu, "size_asserts": False, "alignment_asserts": False}
             options |= {"realize_opcount_threshold": 12}  # or the population encoder's loop is not vectorised
             options |= {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}  # they never change
             fast = partial(torch.compile, fullgraph=True, dynamic=False, isolate_recompiles=True, options=options)
@@ -887,7 +890,7 @@ def summary(returns: Sequence[float], energy: dict[str, Any]) -> str:
         "Energy per action, an estimate of the fully connected layers only:",
         f"  {'':<6}{'MACs':>10}{'SOPs':>10}{'nJ':>9}",
         *(f"  {name:<6}{row['macs']:>10,.0f}{row['sops']:>10,.0f}{row['nj']:>9.1f}" for name, row in rows.items()),
-        "  ANN {ann_nj:.1f} nJ + spiking {spiking_nj:.1f} nJ; TD7 {td7_nj:.1f} nJ, TD3 {td3_nj:.1f} nJ".format(**energy),
+        "  ANN {ann_nj:.1f} + spiking {spiking_nj:.1f} nJ; TD7 {td7_nj:.1f} nJ, TD3 {td3_nj:.1f} nJ".format(**energy),
     ])  # fmt: skip
 
 
@@ -933,12 +936,22 @@ def episode_random(seed: int, evaluation: bool, episode: int) -> np.random.Gener
     return np.random.default_rng([seed, evaluation, episode])
 
 
+def observe(spaces: Spaces, observation: Any) -> np.ndarray:
+    s = spaces.flatten(observation)
+    require(s.size == spaces.obs_dim, "the environment gave a batch of observations: use a plain, single environment")
+    return s.reshape(-1)
+
+
+def env_reset(env: gym.Env, spaces: Spaces, random: np.random.Generator) -> np.ndarray:
+    return observe(spaces, env.reset(seed=int(random.integers(2**31)))[0])
+
+
 def env_step(env: gym.Env, spaces: Spaces, a: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
     observation, reward, terminated, truncated, _ = env.step(spaces.action(a))
     reward = np.asarray(reward, float)
     if reward.size != 1 or not abs(reward.item()) < 1e38:
         raise InputError(f"the reward is {reward}, not one finite number")
-    return spaces.flatten(observation).reshape(spaces.obs_dim), reward.item(), bool(terminated), bool(truncated)
+    return observe(spaces, observation), reward.item(), bool(terminated), bool(truncated)
 
 
 @torch.inference_mode()
@@ -947,8 +960,7 @@ def evaluate(policy: Policy, envs: list[gym.Env], episodes: int, seed: int) -> t
     returns, rates, steps = [0.0] * episodes, torch.zeros(len(RATES), dtype=torch.float64), 0
     for first in range(0, episodes, len(envs)):
         live = list(zip(range(first, episodes), envs, strict=False))
-        starts = [env.reset(seed=int(episode_random(seed, True, k).integers(2**31)))[0] for k, env in live]
-        s = np.stack([policy.spaces.flatten(observation) for observation in starts])
+        s = np.stack([env_reset(env, policy.spaces, episode_random(seed, True, k)) for k, env in live])
         m = torch.zeros(len(live), policy.state_dim)
         while live:
             a, m, level = policy(torch.from_numpy(s), m)
@@ -966,7 +978,7 @@ def evaluate(policy: Policy, envs: list[gym.Env], episodes: int, seed: int) -> t
 
 # ----------------------------------------------- Files, limits, signals -----------------------------------------------
 
-SAVE_SECONDS = 540
+SAVE_SECONDS = 480
 MAY_CHANGE = ("out", "load", "steps", "eval_every", "eval_episodes", "device", "threads", "compile", "tensorboard")
 PACKAGES = ("torch", "snntorch", "gymnasium", "mujoco", "numpy")
 
@@ -1031,8 +1043,8 @@ def check_resources(c: Config, spaces: Spaces) -> None:
     require(need < free, f"the run needs about {need / 1e9:,.1f} GB of memory and {free / 1e9:.1f} is free: {advice}")
 
 
-def check_folder(config: Config) -> bool:
-    """Refuse a folder that holds anything but this run. True if the run has finished and its resume file is gone."""
+def is_finished(config: Config) -> bool:
+    """Whether the run's folder has reached `config.steps`. Refuses a folder that holds anything but this run."""
     folder, elsewhere = config.folder, "choose another --out"
     if not (folder / "config.json").exists():
         clash = [name for name in ("resume.pt", "policy.pt", "evals.csv", "energy.json") if (folder / name).exists()]
@@ -1040,30 +1052,64 @@ def check_folder(config: Config) -> bool:
         return False
     with read_file(folder / "config.json", "config") as saved:
         ours, theirs = json.loads(json.dumps(asdict(config))), saved["settings"]
-        changed = [name for name in ours if name not in MAY_CHANGE and ours[name] != theirs.get(name, ours[name])]
-    differences = "; ".join(f"{flag(name)} {theirs[name]}, not {ours[name]}" for name in changed)
+        changed = [name for name in ours | theirs if name not in MAY_CHANGE and ours.get(name) != theirs.get(name)]
+    differences = "; ".join(f"{flag(name)} {theirs.get(name)}, not {ours.get(name)}" for name in changed)
     require(not changed, f"{folder} holds a run with {differences}: match that to continue it, or {elsewhere}")
-    if (folder / "resume.pt").exists() or not (folder / "evals.csv").exists():
-        return False
-    reached = max(map(int, re.findall(r"(?m)^\d+", (folder / "evals.csv").read_text(errors="replace"))), default=0)
-    require(reached >= config.steps, f"{folder} stopped at step {reached:,} and has no resume.pt: {elsewhere}")
-    return True
+    if (folder / "resume.pt").exists():
+        with read_file(folder / "resume.pt", "resume") as saved:
+            p = Progress(**saved["progress"])
+        require(p.evaluated >= config.steps or p.step <= config.steps, f"--steps: {folder} is at {p.step:,} already")
+        return p.evaluated >= config.steps
+    if (folder / "evals.csv").exists():  # the resume file was deleted, to save space
+        reached = max(map(int, re.findall(rb"(?m)^\d+", (folder / "evals.csv").read_bytes())), default=0)
+        require(reached >= config.steps, f"{folder} stopped at step {reached:,} and has no resume.pt: {elsewhere}")
+        return True
+    return False
+
+
+def lock(folder: Path) -> filelock.AcquireReturnProxy:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(folder / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another process is training in {folder}: stop it, or choose another --out") from None
+    except OSError as error:
+        raise InputError(f"cannot use {folder} as the run's folder: {error.strerror}") from None
+
+
+def write_config(c: Config) -> None:
+    hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "system": platform.platform()}
+    hardware["gpu"] = None if c.device == "cpu" else torch.cuda.get_device_name(c.device)
+    versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    record = {"kind": "config", "format": FORMAT, "settings": asdict(c), "versions": versions, "hardware": hardware}
+    write_file(c.folder / "config.json", record)
+
+
+@contextmanager
+def at_step(step: Callable[[], int]) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"stopped at step {step():,}: {error}") from None
 
 
 class Signals(ExitStack):
-    """Ctrl-C and SIGTERM raise at once, except under `held`, where the run's state is half changed."""
+    """The first Ctrl-C or SIGTERM raises at once or, under `held`, as soon as the run's state is whole again."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.holding, self.pending = False, 0
+        self.holding, self.pending, self.raised = False, 0, False
+
+    def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             for number in signal.SIGINT, signal.SIGTERM:
                 self.callback(signal.signal, number, signal.signal(number, self.receive))
+        return self
 
     def receive(self, number: int, _: object = None) -> None:
         self.pending = number
-        if not self.holding:
-            self.holding = True  # a second signal must not spoil the save that the first one starts
+        if not (self.holding or self.raised):
+            self.raised = True
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     @contextmanager
@@ -1090,11 +1136,15 @@ class Progress:
     evals: list[dict[str, float]] = field(default_factory=list)
     recent: dict[str, list[float]] = field(default_factory=dict)  # training returns and losses since the last of those
 
+    @property
+    def evaluated(self) -> int:
+        return int(self.evals[-1]["step"]) if self.evals else 0
+
 
 class Run:
     """Algorithm 1 as a loop that can stop anywhere: an episode changes nothing until it has been played whole."""
 
-    LOGGED = ("train_return", "encoder_loss", "critic_loss", "actor_loss")
+    LOSSES = ("encoder_loss", "critic_loss", "actor_loss")
 
     def __init__(self, config: Config, envs: list[gym.Env], agent: Agent, task: dict[str, Any]) -> None:
         self.config, self.agent, self.env, self.eval_envs = config, agent, envs[0], envs[1:]
@@ -1102,34 +1152,36 @@ class Run:
         self.policy, self.checkpoint = (agent.new_policy(self.spaces, task) for _ in range(2))
         self.checkpoint.load_state_dict(agent.policy_weights())
         self.result: tuple[list[float], dict[str, float]] | None = None  # the checkpoint's evaluation, once made
-        self.accelerated = False
+        self.accelerate = cache(agent.accelerate)  # once, and only if the run gets as far as an update
+        self.signals, self.bar, self.origin = Signals(), tqdm(disable=True), time.monotonic()
+        self.board: Any = None
 
-    @property
-    def evaluated(self) -> int:
-        return int(self.progress.evals[-1]["step"]) if self.progress.evals else 0
+    def clock(self) -> float:
+        return time.monotonic() - self.origin
 
     def loop(self) -> None:
         c, p = self.config, self.progress
-        while self.evaluated < c.steps:
+        self.evaluate_up_to(p.step)
+        while p.evaluated < c.steps:
             self.learn()
             episode = self.play()
             if episode is None:  # cut short by the last step: a longer run will play it again, whole
-                self.evaluate_up_to(c.steps)
-            else:
-                self.evaluate_up_to(p.step + len(episode.r) - 1)
-                with self.signals.held():
-                    self.absorb(episode)
-                self.evaluate_up_to(p.step)
+                return self.evaluate_up_to(c.steps)
+            self.evaluate_up_to(p.step + len(episode.r) - 1)
+            with self.signals.held():
+                self.absorb(episode)
+            self.evaluate_up_to(p.step)
 
     @torch.inference_mode()
     def play(self) -> Batch | None:
         """One training episode, or None if the run's last step comes first."""
         c, p, M = self.config, self.progress, self.spaces.action_dim
-        random, rows = episode_random(c.seed, False, p.episode), []
-        self.policy.load_state_dict(self.agent.policy_weights())
-        m = torch.zeros(1, self.policy.state_dim)
+        random, m = episode_random(c.seed, False, p.episode), torch.zeros(1, self.policy.state_dim)
+        if p.step >= c.start_steps:
+            self.policy.load_state_dict(self.agent.policy_weights())
+        rows: list[tuple[Any, ...]] = []
         with at_step(lambda: p.step + len(rows) + 1):
-            s = self.spaces.flatten(self.env.reset(seed=int(random.integers(2**31)))[0])
+            s = env_reset(self.env, self.spaces, random)
             for _ in range(c.steps - p.step):
                 if p.step < c.start_steps:
                     a, m2 = random.uniform(-1, 1, M), m
@@ -1139,9 +1191,7 @@ class Run:
                 s2, r, terminated, truncated = env_step(self.env, self.spaces, a)
                 rows.append((s, a, r, s2, terminated, m.numpy()[0], m2.numpy()[0]))
                 if terminated or truncated:
-                    return Batch(
-                        *(torch.from_numpy(np.array(column, np.float32)) for column in zip(*rows, strict=True))
-                    )
+                    return Batch(*(torch.from_numpy(np.array(x, np.float32)) for x in zip(*rows, strict=True)))
                 s, m = s2, m2
         return None
 
@@ -1153,9 +1203,7 @@ class Run:
         p.step, p.episode = p.step + len(episode.r), p.episode + 1
         p.recent.setdefault("train_return", []).append(episode_return)
         if warming_up:
-            if p.step >= c.start_steps:
-                self.agent.calibrate()
-            return
+            return self.agent.calibrate() if p.step >= c.start_steps else None
         p.unlearned += len(episode.r)
         verdict = self.rule.judge(episode_return) if c.checkpoints else "keep"
         if verdict == "keep":
@@ -1167,71 +1215,68 @@ class Run:
     def learn(self) -> None:
         """Make the updates that are owed, one per step collected. Saves happen here, every few minutes."""
         c, p, agent = self.config, self.progress, self.agent
-        if p.owed and not self.accelerated:
-            agent.accelerate()
-            self.accelerated = True
         while True:
             self.bar.update(p.step - p.owed - p.unlearned - self.bar.n)
             if self.clock() > p.seconds + SAVE_SECONDS:
-                with self.signals.held():
-                    self.save()
+                self.save()
             if not p.owed:
                 return
+            self.accelerate()
             with self.signals.held(), at_step(lambda: p.step):
                 for _ in range(min(p.owed, 20)):
                     if agent.updates == c.checkpoint_switch:
                         self.rule.lengthen(c.checkpoint_episodes, c.checkpoint_reset)
                     agent.update()
                     p.owed -= 1
-                for name, loss in zip(self.LOGGED[1:], agent.losses.tolist(), strict=True):
-                    require(math.isfinite(loss), f"the {name} is {loss}; try a lower --lr, or smaller rewards")
+                weights = sum(w.detach().sum() for w in agent.parameters() if w.requires_grad)  # the last step's too
+                require((agent.losses + weights).isfinite().all(), "a loss is not finite: lower --lr, or scale rewards")
+                for name, loss in zip(self.LOSSES, agent.losses.tolist(), strict=True):
                     p.recent.setdefault(name, []).append(loss)
 
     def evaluate_up_to(self, last: int) -> None:
         """Log every evaluation that is due by step `last`. Its seeds are fixed, so a checkpoint is evaluated once."""
         c, p = self.config, self.progress
-        while self.evaluated < c.steps:
-            step = min((max(self.evaluated, p.step - 1) // c.eval_every + 1) * c.eval_every, c.steps)
+        while p.evaluated < c.steps:
+            step = min((max(p.evaluated, p.step - 1) // c.eval_every + 1) * c.eval_every, c.steps)
             if step > last:
                 return
             if self.result is None:
-                with at_step(lambda step=step: step):
+                with at_step(partial(int, step)):
                     self.result = evaluate(self.checkpoint, self.eval_envs, c.eval_episodes, c.seed)
                 self.checkpoint.save(c.folder / "policy.pt")
                 write_file(c.folder / "energy.json", estimate_energy(self.checkpoint, self.result[1]))
             returns, rates = self.result
             row = {"step": step, "return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
             row["seconds"] = round(self.clock(), 1)
-            row |= {name: float(np.mean(p.recent.get(name, math.nan))) for name in self.LOGGED}
+            row |= {name: float(np.mean(p.recent.get(name, math.nan))) for name in ("train_return", *self.LOSSES)}
             row |= {f"rate_{name}": rate for name, rate in rates.items()}
             with self.signals.held():
                 p.evals, p.recent = [*p.evals, row], {}
                 self.log(row)
 
     def log(self, row: dict[str, float]) -> None:
-        c, step = self.config, row["step"]
-        write_file(c.folder / "evals.csv", [row.keys(), *(old.values() for old in self.progress.evals)])
+        c, evals, step = self.config, self.progress.evals, row["step"]
+        write_file(c.folder / "evals.csv", [row.keys(), *(old.values() for old in evals)])
         if self.board:
             for name, value in row.items():
                 self.board.add_scalar(name, value, step)
         self.bar.set_postfix_str(f"return {row['return_mean']:.1f}", refresh=False)
         if self.bar.disable:  # a log file gets plain lines instead of the bar
-            before = self.progress.evals[-2] if len(self.progress.evals) > 1 else {"step": 0, "seconds": 0}
+            before = evals[-2] if len(evals) > 1 else {"step": 0, "seconds": 0}
             speed = (step - before["step"]) / max(row["seconds"] - before["seconds"], 0.1)
             left = tqdm.format_interval((c.steps - step) / speed)
             print(f"step {step:,}: return {row['return_mean']:.1f}, {speed:.0f} steps/s, {left} left", flush=True)
 
     def save(self) -> None:
-        self.progress.seconds = self.clock()
-        state = {"spaces": self.spaces.plain, "progress": vars(self.progress), "rule": vars(self.rule)}
-        state |= {"agent": self.agent.state_dict(), "checkpoint": self.checkpoint.state_dict()}
-        write_file(self.config.folder / "resume.pt", {"kind": "resume", "format": FORMAT, **state})
+        with self.signals.held():
+            self.progress.seconds = self.clock()
+            state = {"spaces": self.spaces.plain, "progress": vars(self.progress), "rule": vars(self.rule)}
+            state |= {"agent": self.agent.state_dict(), "checkpoint": self.checkpoint.state_dict()}
+            write_file(self.config.folder / "resume.pt", {"kind": "resume", "format": FORMAT, **state})
 
     def restore(self, path: Path) -> None:
         with read_file(path, "resume") as saved:
-            require(
-                saved["spaces"] == self.spaces.plain, f"the environment's spaces have changed since {path} was saved"
-            )
+            require(saved["spaces"] == self.spaces.plain, f"the environment's spaces have changed since {path}")
             self.progress, self.rule = Progress(**saved["progress"]), CheckpointRule(**saved["rule"])
             self.agent.load_state_dict(saved["agent"])
             self.checkpoint.load_state_dict(saved["checkpoint"])
@@ -1239,37 +1284,25 @@ class Run:
     def finish(self) -> None:
         """Train to the last step. On Ctrl-C or SIGTERM, save and pass the signal's exception on."""
         c, p = self.config, self.progress
-        origin = time.monotonic() - p.seconds
-        self.clock = lambda: time.monotonic() - origin
+        self.origin = time.monotonic() - p.seconds
+        print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}", flush=True)
         with ExitStack() as stack:
-            self.signals, self.board = stack.enter_context(Signals()), None
+            self.bar = stack.enter_context(tqdm(total=c.steps, initial=p.step - p.owed, unit="step", disable=None))
             if c.tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
 
-                self.board = stack.enter_context(SummaryWriter(c.folder, purge_step=self.evaluated + 1))
-            self.bar = stack.enter_context(
-                tqdm(total=c.steps, initial=p.step - p.owed - p.unlearned, unit="step", disable=None)
-            )
+                self.board = stack.enter_context(SummaryWriter(c.folder, purge_step=p.evaluated + 1))
+            stack.enter_context(self.signals)
             try:
                 if not p.step:
                     self.save()
-                self.evaluate_up_to(p.step)
                 self.loop()
-                self.signals.holding = True
+                self.bar.update(c.steps - self.bar.n)
+                self.save()
             except (KeyboardInterrupt, SystemExit):
                 self.save()
                 tqdm.write(f"Saved at step {p.step:,}. Run the same command again to continue.")
                 raise
-            self.bar.update(c.steps - self.bar.n)
-            self.save()
-
-
-@contextmanager
-def at_step(step: Callable[[], int]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"stopped at step {step():,}: {error}") from None
 
 
 def train(config: Config, make_env: MakeEnv | None = None, agent_class: type[Agent] = Agent) -> Policy:
@@ -1278,43 +1311,24 @@ def train(config: Config, make_env: MakeEnv | None = None, agent_class: type[Age
     `make_env` builds a new environment on each call, in place of `config.env`.
     """
     c = replace(config)  # checks the settings again, in case they were changed after construction
-    folder, finished = c.folder, f"{c.folder} has already finished; a larger --steps extends it if resume.pt is there."
     with running(c, make_env, 1 + min(c.eval_episodes, 10)) as envs, ExitStack() as stack:
         spaces = Spaces.of(envs[0])
-        check_resources(c, spaces)
+        if not is_finished(c):  # every refusal comes before the folder is touched
+            check_resources(c, spaces)
+            stack.enter_context(lock(c.folder))
+        if is_finished(c):  # asked again, now that no other process can change the answer
+            print(f"The run in {c.folder} is finished. A larger --steps extends it.")
+            return agent_class.policy_class.load(c.folder / "policy.pt")
         if c.device != "cpu":
             stack.enter_context(torch.cuda.device(c.device))
-        try:
-            check_folder(c)  # before the folder is touched, and again once it is ours
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise InputError(f"another process is training in {folder}: stop it, or choose another --out") from None
-        except OSError as error:
-            raise InputError(f"cannot use {folder} as the run's folder: {error.strerror}") from None
-        if check_folder(c):
-            print(finished)
-            return agent_class.policy_class.load(folder / "policy.pt")
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(c.seed)
             agent = agent_class(c, spaces.obs_dim, spaces.action_dim)
-        task = {
-            "env": None if make_env else c.env,
-            "env_kwargs": c.env_kwargs,
-            "max_episode_steps": c.max_episode_steps,
-        }
-        run = Run(c, envs, agent, json.loads(json.dumps(task)))
-        if (folder / "resume.pt").exists():
-            run.restore(folder / "resume.pt")
-        if run.evaluated >= c.steps:
-            print(finished)
-            return run.checkpoint
-        hardware = {"cpu": torch.cpu.get_capabilities().get("cpu_name"), "system": platform.platform()}
-        hardware["gpu"] = None if c.device == "cpu" else torch.cuda.get_device_name(c.device)
-        versions = {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-        record = {"kind": "config", "format": FORMAT, "settings": asdict(c), "versions": versions, "hardware": hardware}
-        write_file(folder / "config.json", record)
-        print(f"Training in {folder}, from step {run.progress.step:,} to {c.steps:,}", flush=True)
+        task = {"env": None if make_env else c.env, "max_episode_steps": c.max_episode_steps}
+        run = Run(c, envs, agent, task | {"env_kwargs": json.loads(json.dumps(c.env_kwargs))})
+        if (c.folder / "resume.pt").exists():
+            run.restore(c.folder / "resume.pt")
+        write_config(c)
         run.finish()
     assert run.result is not None
     print(summary(run.result[0], estimate_energy(run.checkpoint, run.result[1])))

@@ -90,7 +90,8 @@ class Learner:
         self.critics = nn.ModuleList(Critic(observations + actions, embeddings, c.hidden_dim) for _ in range(2))
         self.target_critics = copy.deepcopy(self.critics)
         self.encoder, self.fixed, self.oldest = (Encoder(c, observations, actions) for _ in range(3))
-        self.adam = {net: torch.optim.Adam(net.parameters(), c.lr) for net in (self.encoder, self.critics, self.actor)}
+        learning: list[nn.Module] = [self.encoder, self.critics, self.actor]
+        self.adam = {network: torch.optim.Adam(network.parameters(), c.lr) for network in learning}
         self.low, self.high, self.lowest, self.highest = 0.0, 0.0, float("inf"), -float("inf")
 
     def act(self, actor: Actor, s: Tensor, zs: Tensor, m: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
