@@ -717,8 +717,9 @@ class Agent(nn.Module):
         """Sample a batch, and differentiate the encoder's and the critics' losses. Changes nothing."""
         rows = self.buffer.sample(self.draws)
         b = self.batch(rows)
+        zs = self.online.embed(b.s)  # in float32, as in acting: rounding it would change which input neurons fire
         with torch.autocast(rows.device.type, torch.bfloat16, enabled=self.bf16):
-            zs, y = self.online.embed(b.s), self.value_target(b, self.noise)
+            y = self.value_target(b, self.noise)
             critic_loss, priority = self.critic_loss(b, zs, y)
             losses = torch.stack([self.encoder_loss(b), critic_loss])
         seen = torch.stack([self.value_seen[0].minimum(y.min()), self.value_seen[1].maximum(y.max())])

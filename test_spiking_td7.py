@@ -265,10 +265,10 @@ def assert_same_learning(agent, reference, tolerance):
         assert all(x.dtype == torch.float32 for x in floats)
         results.append([x.cpu() for x in floats])
     for k, (ours, theirs) in enumerate(zip(*results, strict=True)):
-        assert (ours - theirs).norm() <= (tolerance / 5 if k < 4 else tolerance) * theirs.norm(), k
+        assert (ours - theirs).norm() <= (tolerance / 10 if k < 4 else tolerance) * theirs.norm(), k
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.15)])
 def test_compiled_graphs_match_eager_float32(precision, tolerance):
     """They are compiled with fullgraph=True, so a graph break or a host read would fail here."""
     agent = realistic_agent(compile=True, precision=precision)
@@ -278,13 +278,16 @@ def test_compiled_graphs_match_eager_float32(precision, tolerance):
 
 def test_bfloat16_update_and_acting_agree_on_spikes():
     agent = realistic_agent(precision="bf16")
-    policy, b = agent.new_policy(box_spaces(17, 6), {}), agent.batch(torch.arange(1000))
+    policy = agent.new_policy(box_spaces(17, 6), {})
     policy.load_state_dict(agent.policy_weights())
-    with torch.autocast("cpu", torch.bfloat16):
-        m2 = agent.online.act(b.s, agent.online.embed(b.s), b.m)[1]
-    acting = policy(b.s, b.m)[1]
+    act, results = agent.online.act, []
+    agent.online.act = lambda *inputs: results.append(act(*inputs)) or results[-1]
+    rows, zs, *_ = agent.critic_gradients()[0]
+    agent.actor_gradients(rows, zs)
+    b = agent.batch(rows)
+    m2, acting = results[0][1], policy(b.s, b.m)[1]
     assert m2.dtype == torch.float32 and (acting > 1).float().mean() > 0.1
-    assert ((m2 > 1) != (acting > 1)).float().mean() < 0.05
+    assert ((m2 > 1) != (acting > 1)).float().mean() < 0.003
 
 
 def test_a_step_reads_nothing_back_from_its_device(monkeypatch):

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -67,7 +68,7 @@ def heading(title: str, first: str, second: str) -> None:
 def started(rows: int = 10_000, **settings: Any) -> Iterator[Run]:
     """A default run just after its warm-up, with `rows` transitions in its buffer."""
     with tempfile.TemporaryDirectory() as folder:
-        config = Config(**{"max_episode_steps": EPISODE, "start_steps": 2_000, "out": folder} | settings)
+        config = replace(Config(max_episode_steps=EPISODE, start_steps=2_000, out=folder), **settings)
         with running(config, None, 11) as envs:
             spaces = Spaces.of(envs[0])
             torch.manual_seed(0)
