@@ -427,7 +427,8 @@ class Spaces:
 class Policy(nn.Module):
     """All that acting needs: the state encoder f, the spiking actor and the environment's spaces."""
 
-    kind = "policy"
+    kind = "policy"  # names the file's contents
+    actor_class: Any = SpikingActor
     center: Tensor
     scale: Tensor
 
@@ -441,8 +442,8 @@ class Policy(nn.Module):
         self.register_buffer("scale", torch.ones(spaces.obs_dim))
         with torch.random.fork_rng(devices=[]):  # the weights come from a file or an agent: leave the caller's stream
             self.f = StateEncoder(spaces.obs_dim, hidden_dim, emb_dim).requires_grad_(False) if emb_dim else None
-            self.actor = SpikingActor(spaces.obs_dim + emb_dim, spaces.action_dim, pop_dim, hidden_dim, beta).freeze()
-        self.state_dim = sum(self.actor.widths)
+            self.actor = self.actor_class(spaces.obs_dim + emb_dim, spaces.action_dim, pop_dim, hidden_dim, beta)
+        self.state_dim = sum(self.actor.freeze().widths)
         for module in self.modules():  # nn.Module's own attribute lookup is a fifth of the time for one action
             vars(module).update(module._parameters | module._buffers | module._modules)
 
@@ -619,13 +620,13 @@ class LAPBuffer:
 class ActorCritic(nn.Module):
     """An actor and critics, with the frozen generation of SALE encoders that feeds them."""
 
-    def __init__(self, config: Config, obs_dim: int, action_dim: int) -> None:
+    def __init__(self, config: Config, obs_dim: int, action_dim: int, actor: Any, critics: Any) -> None:
         super().__init__()
         c, N, M, Z, H = config, obs_dim, action_dim, config.emb_dim, config.hidden_dim
         self.actor_emb, self.critic_emb = c.actor_emb, c.critic_emb
         self.encoder = SALE(N, M, Z, H).requires_grad_(False) if c.actor_emb or c.critic_emb else None
-        self.actor = SpikingActor(N + Z * c.actor_emb, M, c.pop_dim, H, c.beta, c.surrogate_alpha, c.input_gain)
-        self.critics = Critics(N, M, Z * c.critic_emb, H)
+        self.actor = actor(N + Z * c.actor_emb, M, c.pop_dim, H, c.beta, c.surrogate_alpha, c.input_gain)
+        self.critics = critics(N, M, Z * c.critic_emb, H)
 
     def embed(self, s: Tensor) -> Tensor:
         return s[:, :0] if self.encoder is None else self.encoder.f(s)
@@ -646,7 +647,8 @@ class Agent(nn.Module):
     the online networks, and the one before that feeds the targets.
     """
 
-    policy_class = Policy
+    policy_class = Policy  # a baseline replaces these
+    critics_class: Any = Critics
     center: Tensor
     scale: Tensor
     value_seen: Tensor
@@ -655,7 +657,7 @@ class Agent(nn.Module):
     def __init__(self, config: Config, obs_dim: int, action_dim: int) -> None:
         super().__init__()
         self.config, self.updates = config, 0
-        self.online = ActorCritic(config, obs_dim, action_dim)
+        self.online = ActorCritic(config, obs_dim, action_dim, self.policy_class.actor_class, self.critics_class)
         self.target = copy.deepcopy(self.online).requires_grad_(False)
         self.encoder = self.online.encoder and copy.deepcopy(self.online.encoder).requires_grad_(True)
         self.register_buffer("center", torch.zeros(obs_dim))
@@ -688,13 +690,16 @@ class Agent(nn.Module):
             zs2 = self.encoder.f(b.s2)
         return F.mse_loss(self.encoder.zsa(self.encoder.f(b.s), b.a), zs2)
 
+    def smoothed(self, a: Tensor, noise: Tensor) -> Tensor:
+        c = self.config
+        return (a + (c.target_noise * noise).clamp(-c.target_noise_clip, c.target_noise_clip)).clamp(-1, 1)
+
     def value_target(self, b: Batch, noise: Tensor) -> Tensor:
         """The smoothed, clipped double-Q target (3.3.3). The target actor goes on from the stored m'."""
-        c, zs2 = self.config, self.target.embed(b.s2)
-        noise = (c.target_noise * noise).clamp(-c.target_noise_clip, c.target_noise_clip)
-        a2 = (self.target.act(b.s2, zs2, b.m2)[0] + noise).clamp(-1, 1)
+        zs2 = self.target.embed(b.s2)
+        a2 = self.smoothed(self.target.act(b.s2, zs2, b.m2)[0], noise)
         q2 = self.target.value(b.s2, zs2, a2).amin(0).clamp(self.value_clip[0], self.value_clip[1])
-        return b.r + c.discount * (1 - b.terminated) * q2
+        return b.r + self.config.discount * (1 - b.terminated) * q2
 
     def critic_loss(self, b: Batch, zs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The Huber loss, and the batch's new priorities (Eq. 3)."""
@@ -751,11 +756,14 @@ class Agent(nn.Module):
         self.noise.copy_(torch.randn(self.noise.shape, generator=self.random), non_blocking=True)
         self.steps[self.updates % self.config.actor_every == 0]()
         if self.updates % self.config.target_every == 0:
-            self.target.load_state_dict(self.online.state_dict())  # the targets take the fixed encoder with them
-            if self.encoder and self.online.encoder:
-                self.online.encoder.load_state_dict(self.encoder.state_dict())
-            self.value_clip.copy_(self.value_seen)
-            self.buffer.max_priority.copy_(self.buffer.priority.max())
+            self.copy_targets()
+
+    def copy_targets(self) -> None:
+        self.target.load_state_dict(self.online.state_dict())  # the targets take the fixed encoder with them
+        if self.encoder and self.online.encoder:
+            self.online.encoder.load_state_dict(self.encoder.state_dict())
+        self.value_clip.copy_(self.value_seen)
+        self.buffer.max_priority.copy_(self.buffer.priority.max())
 
     def accelerate(self) -> None:
         """Compile the two gradient functions, and on a GPU replay whole steps as graphs. Learns nothing."""
@@ -783,6 +791,9 @@ class Agent(nn.Module):
         self.bf16 = bf16
         self.target.actor.freeze(torch.bfloat16 if bf16 else torch.float32)
 
+    def remember(self, episode: Batch) -> None:
+        self.buffer.add(episode)
+
     def calibrate(self) -> None:
         """Fix the input scaling from the warm-up's observations (ours)."""
         s = self.buffer.data["s"][: self.buffer.added].double()
@@ -796,7 +807,7 @@ class Agent(nn.Module):
 
     def new_policy(self, spaces: Spaces, task: dict[str, Any]) -> Policy:
         c = self.config
-        return Policy(spaces, c.emb_dim * c.actor_emb, c.pop_dim, c.hidden_dim, c.beta, task)
+        return self.policy_class(spaces, c.emb_dim * c.actor_emb, c.pop_dim, c.hidden_dim, c.beta, task)
 
     def policy_weights(self) -> dict[str, Tensor]:
         """The current actor and the fixed f, under `Policy`'s names."""
@@ -1024,23 +1035,27 @@ def read_file(path: Path, kind: str) -> Iterator[dict[str, Any]]:
         raise InputError(f"cannot read {path} as a {kind} file: {cause}") from error
 
 
+def memory_needs(c: Config, spaces: Spaces) -> dict[str, int]:
+    """Roughly, in bytes, by the flag that sets each. A weight also has a gradient, Adam's moments and frozen copies."""
+    N, M, P, H, Z = spaces.obs_dim, spaces.action_dim, c.pop_dim, c.hidden_dim, c.emb_dim
+    D, L = N + Z * c.actor_emb, 2 * H + 2 * M * P
+    return {
+        "--buffer-size": min(c.buffer_size, c.steps) * (8 * N + 4 * M + 2 * L + 24),
+        "--emb-dim, --pop-dim or --hidden-dim": 56 * H * (2 * D * P + L + 6 * (N + M + Z + H)),
+        "--batch-size": 32 * c.batch_size * (N + D + L + 8 * H),
+    }
+
+
 def check_resources(c: Config, spaces: Spaces) -> None:
     """Refuse a run that needs a missing device or package, or more memory than is free."""
     require(not c.tensorboard or find_spec("tensorboard"), "--tensorboard needs: pip install tensorboard")
-    N, M, P, H, Z = spaces.obs_dim, spaces.action_dim, c.pop_dim, c.hidden_dim, c.emb_dim
-    D, L = N + Z * c.actor_emb, 2 * H + 2 * M * P
-    needs = {  # bytes; a weight also has a gradient, Adam's moments, frozen copies and tables
-        "--buffer-size": min(c.buffer_size, c.steps) * (8 * N + 4 * M + 2 * L + 24),
-        "--emb-dim, --pop-dim or --hidden-dim": 56 * (H * (2 * D * P + L + 6 * (N + M + Z + H)) + 2 * P * P),
-        "--batch-size": 32 * c.batch_size * (N + D + L + 8 * H),
-    }
-    free = psutil.virtual_memory().available
+    needs, free = memory_needs(c, spaces), psutil.virtual_memory().available
     if c.device != "cpu":
         found = (torch.device(c.device).index or 0) < torch.cuda.device_count()
         require(found, f"--device {c.device}: PyTorch finds no such GPU; use --device cpu")
         free = torch.cuda.mem_get_info(c.device)[0]
     need, largest = sum(needs.values()), max(needs, key=lambda name: needs[name])
-    advice = f"lower {largest}, or shrink the observation ({N:,} numbers)"
+    advice = f"lower {largest}, or shrink the observation ({spaces.obs_dim:,} numbers)"
     require(need < free, f"the run needs about {need / 1e9:,.1f} GB of memory and {free / 1e9:.1f} is free: {advice}")
 
 
@@ -1200,7 +1215,7 @@ class Run:
         """Store an episode, and judge the policy that played it."""
         c, p = self.config, self.progress
         warming_up, episode_return = p.step < c.start_steps, episode.r.sum().item()
-        self.agent.buffer.add(episode)
+        self.agent.remember(episode)
         p.step, p.episode = p.step + len(episode.r), p.episode + 1
         p.recent.setdefault("train_return", []).append(episode_return)
         if warming_up:
@@ -1373,13 +1388,13 @@ def command_line() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def main() -> None:
+def main(parse: Callable[[], tuple[Config, type[Agent]]] = lambda: (tyro.cli(Config), Agent)) -> None:
     with command_line():
-        config = tyro.cli(Config)
+        config, agent_class = parse()
         if config.load is None:
-            train(config)
+            train(config, agent_class=agent_class)
         else:
-            print(summary(*assess(Policy.load(config.load), config)))
+            print(summary(*assess(agent_class.policy_class.load(config.load), config)))
 
 
 if __name__ == "__main__":
