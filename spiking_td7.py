@@ -1365,13 +1365,20 @@ def task_config(policy: Policy, config: Config) -> Config:
     return replace(config, env=saved, env_kwargs=kwargs, max_episode_steps=config.max_episode_steps or limit)
 
 
-def assess(policy: Policy, config: Config) -> tuple[list[float], dict[str, Any]]:
-    """A trained policy's returns and energy estimate."""
+@contextmanager
+def policy_envs(policy: Policy, config: Config) -> Iterator[list[gym.Env]]:
+    """Environments to evaluate a trained policy in, checked against its spaces."""
     with running(task_config(policy, config), None, min(config.eval_episodes, 10)) as envs:
         ours, theirs = policy.spaces, Spaces.of(envs[0])
         sizes = [f"{x.obs_dim} observations and {x.action_dim} actions" for x in (ours, theirs)]
         difference = sizes[1] if sizes[0] != sizes[1] else "another layout or other action bounds"
         require(ours.plain == theirs.plain, f"the policy takes {sizes[0]}, but the environment has {difference}")
+        yield envs
+
+
+def assess(policy: Policy, config: Config) -> tuple[list[float], dict[str, Any]]:
+    """A trained policy's returns and energy estimate."""
+    with policy_envs(policy, config) as envs:
         returns, rates = evaluate(policy, envs, config.eval_episodes, config.seed)
     return returns, estimate_energy(policy, rates)
 

@@ -134,7 +134,8 @@ def published(path: Path) -> Iterator[str]:
     header, *rows = csv.reader(path.read_text("utf-8-sig").splitlines())
     yield (
         '## Published results\n\nThese are not our runs, and all used older MuJoCo versions. "max" is a run\'s '
-        'best evaluation, which flatters it\nnext to "final". "Second-hand" is a third party\'s quotation of the paper named.'
+        'best evaluation, which flatters it\nnext to "final". "Second-hand" is a third party\'s quotation of the '
+        "paper named."
     )
     yield table([text(name) for name in header], ([text(value) for value in row] for row in rows))
 

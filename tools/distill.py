@@ -1,0 +1,150 @@
+"""Copy a trained policy into a spiking actor with no embedding, and so no ANN layer. Our extension, not the paper's.
+
+python -m tools.distill policy.pt
+"""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor
+
+from spiking_td7 import (
+    NJ_PER_MAC,
+    NJ_PER_SOP,
+    Config,
+    Int,
+    Kwargs,
+    Policy,
+    SpikingActor,
+    command_line,
+    env_reset,
+    env_step,
+    episode_random,
+    estimate_energy,
+    evaluate,
+    fire,
+    policy_envs,
+    require,
+    reset,
+    summary,
+    write_file,
+)
+
+
+@dataclass
+class Distill:
+    """Teach a fully spiking student by DAgger, choose it on one set of episodes, and report it on another."""
+
+    teacher: tyro.conf.Positional[Path]  # a policy.pt
+    out: Path | None = None  # TEACHER-student.pt by default; the figures go beside it, as .json
+    env: str | None = None  # needed only if the teacher's environment is in a module of yours
+    env_kwargs: Kwargs = field(default_factory=dict)  # changes to the teacher's
+    seed: Int = 0
+    pop_dim: Int = 32  # the student's population size
+    rounds: int = 20  # the teacher drives the first, and the student the rest
+    round_steps: int = 1_000  # in each of ten environments
+    updates: int = 1_500  # after each round
+    lr: float = 1e-3  # Adam's, which falls in a straight line to zero
+    noise: float = 0.05  # SD of the noise on the driver's actions
+    membrane_penalty: float = 1e-4  # weight of L_m
+    firing_penalty: float = 0.0  # weight of the LIF layers' mean firing rate
+    test_episodes: int = 50  # for the report, of student and teacher alike
+
+
+@torch.no_grad()
+def collect(d: Distill, turn: int, teacher: Policy, student: Policy, envs: list[gym.Env]) -> list[Tensor]:
+    """One round: observations, the student's membranes on meeting them, and the teacher's actions."""
+    random, spaces, rows = episode_random(d.seed, False, turn), teacher.spaces, []
+    s = np.stack([env_reset(env, spaces, random) for env in envs])
+    m_teacher, m_student = (torch.zeros(len(envs), policy.state_dim) for policy in (teacher, student))
+    for _ in range(d.round_steps):
+        seen = torch.tensor(s)
+        label, m_teacher, _ = teacher(seen, m_teacher)
+        rows.append((seen, reset(m_student).half(), label))
+        a, m_student, _ = student(seen, m_student)
+        actions = (a if turn else label).numpy() + random.normal(0, d.noise, a.shape)
+        for k, env in enumerate(envs):
+            s[k], _, terminated, truncated = env_step(env, spaces, actions[k].clip(-1, 1))
+            if terminated or truncated:
+                s[k], m_teacher[k], m_student[k] = env_reset(env, spaces, random), 0, 0
+    return [torch.cat(column) for column in zip(*rows, strict=True)]
+
+
+def teach(d: Distill, teacher: Policy, envs: list[gym.Env]) -> Policy:
+    spaces, H, beta = teacher.spaces, int(teacher.sizes["hidden_dim"]), teacher.sizes["beta"]
+    actor = SpikingActor(spaces.obs_dim, spaces.action_dim, d.pop_dim, H, beta)
+    student = best = Policy(spaces, 0, d.pop_dim, H, beta, teacher.task)
+    adam = torch.optim.Adam(actor.parameters(), d.lr, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, d.rounds * d.updates)
+    collected, best_return = [], -math.inf
+    for turn in range(d.rounds):
+        collected.append(collect(d, turn, teacher, student, envs))
+        s, m, label = (torch.cat(column) for column in zip(*collected, strict=True))
+        if turn == 0:
+            std = s.std(0, correction=0)
+            actor.mean[:], actor.std[:] = s.mean(0), torch.where(std > 0, std + 1e-3, 1)
+        for rows in torch.randint(len(s), (d.updates, 256)):
+            a, m2, _ = actor(s[rows], m[rows].float())
+            loss = F.mse_loss(a, label[rows]) + d.membrane_penalty * m2.square().mean()
+            if d.firing_penalty:
+                loss = loss + d.firing_penalty * fire(m2, actor.alpha).mean()
+            adam.zero_grad()
+            loss.backward()
+            adam.step()
+            schedule.step()
+        require(loss.isfinite(), f"the loss is not finite in round {turn + 1}: lower --lr")
+        student.actor.load_state_dict(actor.state_dict())
+        score = float(np.mean(evaluate(student, envs, 20, d.seed + 1)[0]))
+        print(f"round {turn + 1} of {d.rounds}: loss {loss.item():.4f}, return {score:.1f}", flush=True)
+        if score > best_return:
+            best, best_return = copy.deepcopy(student), score
+    return best
+
+
+def coder_operations(policy: Policy, rates: dict[str, float]) -> dict[str, dict[str, float]]:
+    """What the paper's formula leaves out. A comparison or an addition is priced as a SOP, and a tanh as a MAC."""
+    D, P, M = len(policy.actor.gain), policy.actor.pop_dim, policy.spaces.action_dim
+    counts = {"encoder": (2 * D, 2 * D * P), "decoder": (M, rates["fc3"] * 2 * M * P)}
+    return {
+        name: {"macs": macs, "sops": sops, "nj": macs * NJ_PER_MAC + sops * NJ_PER_SOP}
+        for name, (macs, sops) in counts.items()
+    }
+
+
+def distill(d: Distill) -> dict[str, Any]:
+    out = d.out or d.teacher.with_name(f"{d.teacher.stem}-student.pt")
+    require(min(d.rounds, d.round_steps, d.updates, d.test_episodes) > 0, "rounds, steps and episodes must be positive")
+    require(min(d.noise, d.membrane_penalty, d.firing_penalty) >= 0, "the noise and the penalties cannot be negative")
+    require(d.rounds * d.round_steps <= 100_000, "--rounds times --round-steps is limited to 100,000, about 4 GB")
+    config = Config(env=d.env, env_kwargs=d.env_kwargs, seed=d.seed, pop_dim=d.pop_dim, lr=d.lr)
+    d.seed, d.pop_dim, teacher, report = config.seed, config.pop_dim, Policy.load(d.teacher), {}
+    require(out.suffix == ".pt" and out.parent.is_dir(), f"--out must be a .pt file in a folder that exists, not {out}")
+    for path in out, out.with_suffix(".json"):
+        require(not path.exists(), f"{path} exists already: remove it, or choose another --out")
+    with policy_envs(teacher, config) as envs, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(d.seed)
+        student = teach(d, teacher, envs)
+        student.save(out)
+        for name, policy in ("teacher", teacher), ("student", student):
+            returns, rates = evaluate(policy, envs, d.test_episodes, d.seed + 2)
+            energy, coders = estimate_energy(policy, rates), coder_operations(policy, rates)
+            report[name] = {"returns": returns, "energy": energy, **coders}
+            print(f"\nThe {name}\n{summary(returns, energy)}")
+            print("  Not counted above:", ", ".join(f"{part} {row['nj']:.2f} nJ" for part, row in coders.items()))
+    settings = {name: value for name, value in vars(d).items() if name not in ("teacher", "out")}
+    write_file(out.with_suffix(".json"), {"settings": settings, **report})
+    print(f"\nWrote {out} and {out.with_suffix('.json')}")
+    return report
+
+
+if __name__ == "__main__":
+    with command_line():
+        distill(tyro.cli(Distill))
