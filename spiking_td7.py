@@ -367,9 +367,8 @@ class Spaces:
             raise InputError(f"the actions are {actions}, but the method needs continuous ones: use a Box of floats")
         bounded = np.all(np.abs([actions.low, actions.high], dtype=float) < 1e30)
         require(bounded, f"the actions are unbounded, {actions}: give the action space its real, finite bounds")
-        spaces = cls(
-            cls.describe(env.observation_space), actions.low.tolist(), actions.high.tolist(), actions.dtype.name
-        )
+        parts = cls.describe(env.observation_space)
+        spaces = cls(parts, actions.low.tolist(), actions.high.tolist(), actions.dtype.name)
         require(spaces.obs_dim and spaces.action_dim, "the observation and the action each need at least one number")
         return spaces
 
@@ -401,9 +400,7 @@ class Spaces:
             try:
                 x = np.asarray(reduce(getitem, part["path"], observation), dtype=float)
             except (LookupError, TypeError, ValueError) as error:
-                raise InputError(
-                    f"observation{part['path'] or ''} must be numbers of shape {shape}: {error!r}"
-                ) from None
+                raise InputError(f"observation{part['path'] or ''} must be numbers of shape {shape}") from error
             if shape not in (x.shape, x.shape[1:]) or not x.size:
                 raise InputError(f"observation{part['path'] or ''} has shape {x.shape}, not {shape} or a batch of that")
             x = x.reshape(-1) if x.shape == shape else x.reshape(len(x), -1)
@@ -425,7 +422,7 @@ class Spaces:
 
 
 class Policy(nn.Module):
-    """All that acting needs: the state encoder f, the spiking actor and the environment's spaces."""
+    """All that acting needs: the state encoder f, the spiking actor and the environment's spaces. CPU only."""
 
     kind = "policy"  # names the file's contents
     actor_class: Any = SpikingActor
@@ -671,13 +668,12 @@ class Agent(nn.Module):
         self.actor_weights = list(self.online.actor.parameters())
         adam = partial(torch.optim.Adam, lr=config.lr, fused=True, capturable=config.device != "cpu")
         self.optimizers = {"critic": adam(self.critic_weights), "actor": adam(self.actor_weights)}
-        self.buffer = LAPBuffer(
-            min(config.buffer_size, config.steps), obs_dim, action_dim, sum(self.online.actor.widths), config.device
-        )
+        capacity = min(config.buffer_size, config.steps)
+        self.buffer = LAPBuffer(capacity, obs_dim, action_dim, sum(self.online.actor.widths), config.device)
         # An update reads and writes only tensors that stay in place, so that a GPU can replay it as a graph.
         self.random = torch.Generator().manual_seed(int(torch.randint(2**32, ())))
-        self.draws = torch.zeros(3, config.batch_size, 1, device=config.device)
-        self.noise = torch.zeros(config.batch_size, action_dim, device=config.device)
+        self.draws = torch.zeros(3, config.batch_size, 1, device=config.device)  # uniform, to sample a batch
+        self.noise = torch.zeros(config.batch_size, action_dim, device=config.device)  # normal, to smooth its targets
         self.losses = torch.zeros(3, device=config.device)  # encoder, critic and actor, from their last updates
         self.set_precision(config.precision == "bf16")
         self.steps: list[Callable[[], None]] = [partial(self.step, with_actor) for with_actor in (False, True)]
@@ -719,7 +715,7 @@ class Agent(nn.Module):
         return b._replace(s=(b.s - self.center) / self.scale, s2=(b.s2 - self.center) / self.scale)
 
     def critic_gradients(self) -> tuple[tuple[Tensor, ...], Sequence[Tensor]]:
-        """Sample a batch, and differentiate the encoder's and the critics' losses. Changes nothing."""
+        """Sample a batch, and differentiate the encoder's and the critics' losses. `step` applies the results."""
         rows = self.buffer.sample(self.draws)
         b = self.batch(rows)
         zs = self.online.embed(b.s)  # in float32, as in acting: rounding it would change which input neurons fire
@@ -1301,7 +1297,8 @@ class Run:
         """Train to the last step. On Ctrl-C or SIGTERM, save and pass the signal's exception on."""
         c, p = self.config, self.progress
         self.origin = time.monotonic() - p.seconds
-        print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}", flush=True)
+        print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}; learning starts at {c.start_steps:,}")
+        sys.stdout.flush()
         with ExitStack() as stack:
             self.bar = stack.enter_context(tqdm(total=c.steps, initial=p.step - p.owed, unit="step", disable=None))
             if c.tensorboard:

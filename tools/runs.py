@@ -71,13 +71,13 @@ class Result:
         if (folder / "evals.csv").exists():
             try:
                 rows = list(csv.DictReader((folder / "evals.csv").read_text("utf-8-sig").splitlines()))
+                rows = sorted((row for row in rows if row["step"]), key=lambda row: float(row["step"]))
                 columns = ("step", "return_mean", "train_return", "seconds")
-                result.evals = {name: np.array([float(row[name] or "nan") for row in rows]) for name in columns}
+                result.evals = {name: np.array([float(row[name] or "nan") for row in rows]) for name in columns if rows}
                 energy = json.loads((folder / "energy.json").read_bytes())
                 result.energy = {
                     key: energy[key] for key in ("nj", "ann_nj", "spiking_nj", "td7_nj", "td3_nj", "firing_rates")
                 }
-                _ = result.reached
             except (OSError, LookupError, TypeError, ValueError) as error:
                 raise InputError(f"cannot read evals.csv and energy.json in {folder}: {error!r}") from error
         return result

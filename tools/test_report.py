@@ -84,6 +84,13 @@ def test_different_runs_are_never_pooled(difference, tmp_path):
     assert sorted(len(runs) for study in studies(tmp_path) for runs in study.cells.values()) == [1, 2]
 
 
+def test_a_csv_sorted_and_saved_in_a_spreadsheet_gives_the_same_report(tmp_path):
+    path = fake_run(tmp_path, [1, 30, 2]) / "evals.csv"
+    before, (header, *rows) = page(tmp_path), path.read_text().splitlines()
+    path.write_text("\r\n".join([header, *rows[::-1], ",,,"]), "utf-8-sig")
+    assert page(tmp_path) == before
+
+
 def test_names_stay_text(tmp_path):
     fake_run(tmp_path, [1, 2, 3], env=r"a|<b>$\x$")
     assert r"| Variant | a\|\<b\>\$\\x\$ |" in page(tmp_path)
