@@ -52,7 +52,7 @@ def repeat(work: Callable[[], object], count: int) -> Job:
 
 def spread(values: np.ndarray) -> str:
     middle, low, high = (f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in np.percentile(values, [50, 25, 75]))
-    return f"{middle} ({low} to {high})"
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
 
 
 def show(name: str, *times: np.ndarray) -> None:

@@ -14,11 +14,12 @@ import pytest
 import torch
 
 from spiking_td7 import Config, InputError, Policy, Spaces, assess, running, train
-from test_training import ROOT, Toy, empty_folder, small  # noqa: F401
+from test_training import ROOT, Toy, empty_folder, evals, small  # noqa: F401
 from tools import export
 from tools.distill import Distill, coder_operations, distill
 
 gym.register("Toy-v0", Toy, max_episode_steps=10)
+needs_osmesa = pytest.mark.skipif(not list(Path("/usr/lib").glob("*/libOSMesa.so*")), reason="needs libosmesa6")
 
 
 def random_policy(env, emb_dim):
@@ -70,13 +71,13 @@ def test_snntorch_runs_the_export_as_the_docs_say(emb_dim):
             assert fired > 0
 
 
-def watch(**variables):
+def watch(*words, **variables):
     env = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and name != "MUJOCO_GL"}
-    launch = [sys.executable, "-m", "tools.watch", "policy.pt", "--steps", "11"]
+    launch = [sys.executable, "-m", "tools.watch", *(words or ("policy.pt", "--steps", "11"))]
     return subprocess.run(launch, env=env | variables | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
 
 
-@pytest.mark.skipif(not list(Path("/usr/lib").glob("*/libOSMesa.so*")), reason="needs libosmesa6")
+@needs_osmesa
 def test_a_clip_shows_the_robot_and_its_spikes():
     random_policy("Hopper-v4", 4)
     assert watch(MUJOCO_GL="osmesa").returncode == 0
@@ -84,6 +85,19 @@ def test_a_clip_shows_the_robot_and_its_spikes():
     assert clip.shape == (3, 256, 544, 3) and clip[0, :, :256].std() > 10
     lit = (clip[:, 4:200, 296:536].sum(3) > 300).any(1)  # by frame and column: the raster fills from the right
     assert lit.sum(1).tolist() == [2, 12, 22] and lit[:, -1].all()
+
+
+@needs_osmesa
+def test_the_camera_follows_the_robot():
+    watch(ROOT / "results/policies/Hopper-v4.pt", "--steps", "250", MUJOCO_GL="osmesa")
+    middle = iio.imread("clip.gif", index=None)[-1, :, 80:176].astype(int)
+    assert (middle[..., 0] > middle[..., 2] + 40).sum() > 200  # only the robot is brown
+
+
+def test_the_shipped_policy_scores_what_its_run_reported():
+    returns, _ = assess(Policy.load(ROOT / "results/policies/Hopper-v4.pt"), Config())
+    reported = float(evals(ROOT / "results/main/Hopper-v4/emb16/seed0")[-1]["return_mean"])
+    assert np.mean(returns) == pytest.approx(reported, rel=0.15)  # another processor's rounding may cost it a fall
 
 
 def test_rendering_with_no_display_names_the_fix():

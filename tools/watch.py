@@ -11,9 +11,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import imageio.v3 as iio
+import mujoco
 import numpy as np
 import torch
 import tyro
+from gymnasium.envs.mujoco import MujocoEnv
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from spiking_td7 import (
@@ -98,6 +100,9 @@ def main(
     loaded = Policy.load(policy)
     with policy_envs(loaded, Config(env=env, seed=seed, eval_episodes=1)) as (filmed,):
         filmed.unwrapped.render_mode = "rgb_array"
+        if isinstance(filmed.unwrapped, MujocoEnv):  # Gymnasium's default camera stands still, and the robot leaves it
+            renderer = filmed.unwrapped.mujoco_renderer
+            renderer.camera_id = mujoco.mj_name2id(renderer.model, mujoco.mjtObj.mjOBJ_CAMERA, "track")
         rate = filmed.metadata.get("render_fps", 25)
         every = max(round(rate / 25), 1)
         clip = list(frames(loaded, filmed, seed, steps, every))
