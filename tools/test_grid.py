@@ -15,9 +15,11 @@ from tools.grid import Grid, command, plan
 
 
 def run_all(folder, *words):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background jobs inherit an ignored Ctrl-C, and the grid would rightly go on ignoring it.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(
-        [ROOT / "run_all.sh", *words], cwd=folder, env=os.environ | {"PYTHON": sys.executable}, **pipes
+        [ROOT / "run_all.sh", *words], cwd=folder, env=os.environ | {"PYTHON": sys.executable}, **options
     )
 
 
