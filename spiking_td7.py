@@ -441,7 +441,7 @@ class Policy(nn.Module):
             self.f = StateEncoder(spaces.obs_dim, hidden_dim, emb_dim).requires_grad_(False) if emb_dim else None
             self.actor = self.actor_class(spaces.obs_dim + emb_dim, spaces.action_dim, pop_dim, hidden_dim, beta)
         self.state_dim = sum(self.actor.freeze().widths)
-        for module in self.modules():  # nn.Module's own attribute lookup is a fifth of the time for one action
+        for module in self.modules():  # nn.Module's own attribute lookup costs as much as a small tensor operation
             vars(module).update(module._parameters | module._buffers | module._modules)
 
     def forward(self, s: Tensor, m: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -1215,7 +1215,9 @@ class Run:
         p.step, p.episode = p.step + len(episode.r), p.episode + 1
         p.recent.setdefault("train_return", []).append(episode_return)
         if warming_up:
-            return self.agent.calibrate() if p.step >= c.start_steps else None
+            if p.step >= c.start_steps:
+                self.agent.calibrate()
+            return
         p.unlearned += len(episode.r)
         verdict = self.rule.judge(episode_return) if c.checkpoints else "keep"
         if verdict == "keep":

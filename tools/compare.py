@@ -10,6 +10,7 @@ import numpy as np
 from scipy import stats
 
 from spiking_td7 import require
+from tools.baselines import BASELINES
 from tools.runs import TASKS, VARIANTS, Result, changed, words
 
 PROTOCOL = ("steps", "eval_every", "eval_episodes", "env_kwargs", "max_episode_steps")
@@ -48,7 +49,7 @@ class Study:
 def extra_flags(run: Result) -> set[str]:
     """The settings that affect learning, differ from the defaults and are not in the variant's name."""
     named = NAMED_ELSEWHERE + (
-        ("actor_emb", "critic_emb", "emb_dim", "pop_dim") if "method" not in vars(run.config) else ()
+        ("actor_emb", "critic_emb", "emb_dim", "pop_dim") if run.config.variant not in BASELINES else ()
     )
     return {shlex.join(words({name: value})) for name, value in changed(run.config).items() if name not in named}
 

@@ -37,6 +37,7 @@ from spiking_td7 import (
     summary,
     write_file,
 )
+from tools.outputs import require_new
 
 
 @dataclass
@@ -127,8 +128,7 @@ def distill(d: Distill) -> dict[str, Any]:
     config = Config(env=d.env, env_kwargs=d.env_kwargs, seed=d.seed, pop_dim=d.pop_dim, lr=d.lr)
     d.seed, d.pop_dim, teacher, report = config.seed, config.pop_dim, Policy.load(d.teacher), {}
     require(out.suffix == ".pt" and out.parent.is_dir(), f"--out must be a .pt file in a folder that exists, not {out}")
-    for path in out, out.with_suffix(".json"):
-        require(not path.exists(), f"{path} exists already: remove it, or choose another --out")
+    require_new(out, out.with_suffix(".json"))
     with policy_envs(teacher, config) as envs, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(d.seed)
         student = teach(d, teacher, envs)

@@ -12,6 +12,7 @@ import numpy as np
 import tyro
 
 from spiking_td7 import THRESHOLD, InputError, Policy, command_line, require
+from tools.outputs import require_new
 
 DT = 1e-4  # seconds a step. NIR is in continuous time, and this is the step that snnTorch's importer assumes.
 
@@ -59,8 +60,7 @@ def main(policy: Path, /, out: Path | None = None) -> None:
 
     loaded, out = Policy.load(policy), out or policy.with_suffix(".nir")
     require(out.suffix == ".nir", f"--out must end in .nir, not {out}")
-    for path in out, out.with_suffix(".npz"):
-        require(not path.exists(), f"{path} exists already: remove it, or choose another --out")
+    require_new(out, out.with_suffix(".npz"))
     try:
         nir.write(out, graph(loaded))
         np.savez(out.with_suffix(".npz"), **host(loaded))

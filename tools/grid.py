@@ -72,8 +72,7 @@ def plan(grid: Grid) -> list[Config]:
 
 
 def command(config: Config) -> list[str]:
-    module = ["tools.baselines", config.variant] if config.variant in BASELINES else ["spiking_td7"]
-    return [*PYTHON, "-m", *module, *arguments(config), "--out", str(config.out)]
+    return [*PYTHON, *arguments(config), "--out", str(config.out)]
 
 
 def pending(config: Config) -> bool:

@@ -103,8 +103,7 @@ def seed_table(study: Study) -> Iterator[str]:
         state = "finished" if run.finished else f"unfinished, at {run.reached:,}"
         machine = run.hardware.get("gpu") or run.hardware.get("cpu")
         rows.append([text(task), text(label), str(run.config.seed), *numbers, text(machine), state])
-        program = ["-m", "tools.baselines", run.config.variant] if "method" in vars(run.config) else ["spiking_td7.py"]
-        commands.append("    " + " ".join(shlex.join(["python", *program, *arguments(run.config)]).splitlines()))
+        commands.append("    " + " ".join(shlex.join(["python", *arguments(run.config)]).splitlines()))
     yield "### Every seed"
     yield table(["Task", "Variant", "Seed", "Best", "Final", "Minutes", "Hardware", "State"], rows)
     yield "\n".join(commands)

@@ -41,7 +41,9 @@ def words(settings: dict[str, Any]) -> list[str]:
 
 
 def arguments(config: Config) -> list[str]:
-    return words(changed(config))
+    """What follows `python` in the command that makes this run."""
+    module = ["tools.baselines", config.variant] if config.variant in BASELINES else ["spiking_td7"]
+    return ["-m", *module, *words(changed(config))]
 
 
 @dataclass

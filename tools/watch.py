@@ -32,6 +32,7 @@ from spiking_td7 import (
     policy_envs,
     require,
 )
+from tools.outputs import require_new
 
 SIDE, SHOWN, HISTORY = 256, 32, 120  # the clip's height in pixels; neurons of each layer and steps in the raster
 COLOURS = np.array([(255, 196, 61), (94, 200, 229), (255, 122, 146)], np.uint8)
@@ -91,7 +92,7 @@ def main(
     require(
         out.suffix in (".gif", ".mp4") and out.parent.is_dir(), "--out must be a .gif or .mp4 in a folder that exists"
     )
-    require(not out.exists(), f"{out} exists already: remove it, or choose another --out")
+    require_new(out)
     require(out.suffix == ".gif" or find_spec("imageio_ffmpeg"), "MP4 needs: pip install imageio-ffmpeg")
     require(0 < steps <= 5000, "--steps must be from 1 to 5,000")
     # With no display, MuJoCo's default renderer aborts the process instead of raising.
