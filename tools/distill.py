@@ -4,8 +4,9 @@ python -m tools.distill policy.pt
 """
 
 import copy
+import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +32,22 @@ from spiking_td7 import (
     estimate_energy,
     evaluate,
     fire,
+    flag,
     policy_envs,
     require,
     reset,
     summary,
     write_file,
 )
-from tools.outputs import require_new
+from tools.paths import UserPath, require_new
 
 
 @dataclass
 class Distill:
     """Teach a fully spiking student by DAgger, choose it on one set of episodes, and report it on another."""
 
-    teacher: tyro.conf.Positional[Path]  # a policy.pt
-    out: Path | None = None  # TEACHER-student.pt by default; the figures go beside it, as .json
+    teacher: tyro.conf.Positional[UserPath]  # a policy.pt
+    out: UserPath | None = None  # TEACHER-student.pt by default; the figures go beside it, as .json
     env: str | None = None  # needed only if the teacher's environment is in a module of yours
     env_kwargs: Kwargs = field(default_factory=dict)  # changes to the teacher's
     seed: Int = 0
@@ -58,6 +60,25 @@ class Distill:
     membrane_penalty: float = 1e-4  # weight of L_m
     firing_penalty: float = 0.0  # weight of the LIF layers' mean firing rate
     test_episodes: int = 50  # for the report, of student and teacher alike
+
+    def __post_init__(self) -> None:
+        for name in "rounds", "round_steps", "updates", "test_episodes":
+            require(getattr(self, name) > 0, f"{flag(name)} must be at least 1")
+        for name in "noise", "membrane_penalty", "firing_penalty":
+            require(0 <= getattr(self, name) < math.inf, f"{flag(name)} must be a finite number, 0 or more")
+        require(self.rounds * self.round_steps <= 100_000, "--rounds times --round-steps is limited to 100,000")
+        self.config = Config(env=self.env, env_kwargs=self.env_kwargs, seed=self.seed, pop_dim=self.pop_dim, lr=self.lr)
+        self.seed, self.pop_dim = self.config.seed, self.config.pop_dim
+        require(self.teacher.is_file(), f"there is no policy file at {self.teacher}")
+
+    @property
+    def student(self) -> Path:
+        return self.out or self.teacher.with_name(f"{self.teacher.stem}-student.pt")
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the student. The teacher is named by its SHA-256, which survives a move."""
+        plain = {name: value for name, value in asdict(self).items() if name != "out"}
+        return plain | {"teacher": hashlib.sha256(self.teacher.read_bytes()).hexdigest()}
 
 
 @torch.no_grad()
@@ -121,27 +142,20 @@ def coder_operations(policy: Policy, rates: dict[str, float]) -> dict[str, dict[
 
 
 def distill(d: Distill) -> dict[str, Any]:
-    out = d.out or d.teacher.with_name(f"{d.teacher.stem}-student.pt")
-    require(min(d.rounds, d.round_steps, d.updates, d.test_episodes) > 0, "rounds, steps and episodes must be positive")
-    require(min(d.noise, d.membrane_penalty, d.firing_penalty) >= 0, "the noise and the penalties cannot be negative")
-    require(d.rounds * d.round_steps <= 100_000, "--rounds times --round-steps is limited to 100,000, about 4 GB")
-    config = Config(env=d.env, env_kwargs=d.env_kwargs, seed=d.seed, pop_dim=d.pop_dim, lr=d.lr)
-    d.seed, d.pop_dim, teacher, report = config.seed, config.pop_dim, Policy.load(d.teacher), {}
-    require(out.suffix == ".pt" and out.parent.is_dir(), f"--out must be a .pt file in a folder that exists, not {out}")
-    require_new(out, out.with_suffix(".json"))
-    with policy_envs(teacher, config) as envs, torch.random.fork_rng(devices=[]):
+    teacher, report = Policy.load(d.teacher), {"settings": d.settings()}
+    require_new(d.student, [".pt"], beside=".json")
+    with policy_envs(teacher, d.config) as envs, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(d.seed)
         student = teach(d, teacher, envs)
-        student.save(out)
         for name, policy in ("teacher", teacher), ("student", student):
             returns, rates = evaluate(policy, envs, d.test_episodes, d.seed + 2)
             energy, coders = estimate_energy(policy, rates), coder_operations(policy, rates)
             report[name] = {"returns": returns, "energy": energy, **coders}
             print(f"\nThe {name}\n{summary(returns, energy)}")
             print("  Not counted above:", ", ".join(f"{part} {row['nj']:.2f} nJ" for part, row in coders.items()))
-    settings = {name: value for name, value in vars(d).items() if name not in ("teacher", "out")}
-    write_file(out.with_suffix(".json"), {"settings": settings, **report})
-    print(f"\nWrote {out} and {out.with_suffix('.json')}")
+    student.save(d.student)
+    write_file(d.student.with_suffix(".json"), report)
+    print(f"\nWrote {d.student} and {d.student.with_suffix('.json')}")
     return report
 
 

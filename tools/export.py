@@ -5,14 +5,13 @@ python -m tools.export policy.pt
 
 import json
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tyro
 
 from spiking_td7 import THRESHOLD, InputError, Policy, command_line, require
-from tools.outputs import require_new
+from tools.paths import UserPath, require_new
 
 DT = 1e-4  # seconds a step. NIR is in continuous time, and this is the step that snnTorch's importer assumes.
 
@@ -48,7 +47,7 @@ def host(policy: Policy) -> dict[str, Any]:
     return arrays | {"observation": np.array(json.dumps(spaces.parts))}
 
 
-def main(policy: Path, /, out: Path | None = None) -> None:
+def main(policy: UserPath, /, out: UserPath | None = None) -> None:
     """Write OUT.nir and OUT.npz. docs/deploying.md says how to run them.
 
     Args:
@@ -59,8 +58,7 @@ def main(policy: Path, /, out: Path | None = None) -> None:
     import nir
 
     loaded, out = Policy.load(policy), out or policy.with_suffix(".nir")
-    require(out.suffix == ".nir", f"--out must end in .nir, not {out}")
-    require_new(out, out.with_suffix(".npz"))
+    require_new(out, [".nir"], beside=".npz")
     try:
         nir.write(out, graph(loaded))
         np.savez(out.with_suffix(".npz"), **host(loaded))

@@ -30,6 +30,7 @@ from spiking_td7 import (
     running,
 )
 from tools.baselines import BASELINES
+from tools.paths import UserPath
 from tools.runs import PYTHON, TASKS, VARIANTS, arguments
 
 SMOKE = {"start_steps": 100, "eval_every": 100, "eval_episodes": 2, "max_episode_steps": 50, "compile": False}
@@ -41,7 +42,7 @@ PROCESS_BYTES = 1e9  # Python, PyTorch and the compiler, before any network or b
 class Grid:
     """Train every variant on every task and seed, skipping finished runs and resuming the rest, then report."""
 
-    out: Path = Path("runs")  # runs go in OUT/TASK/VARIANT/seedK, and the report in OUT/report
+    out: UserPath = Path("runs")  # runs go in OUT/TASK/VARIANT/seedK, and the report in OUT/report
     tasks: tuple[str, ...] | None = None  # the paper's four by default
     variants: tuple[str, ...] = tuple(VARIANTS)[:-1]  # the paper's ten; add td7 for TD7 with its ANN actor
     seeds: tuple[int, ...] | None = None  # 0 to 9 by default
@@ -64,7 +65,7 @@ def plan(grid: Grid) -> list[Config]:
         for task in tasks if grid.tasks is None else grid.tasks:
             for name in grid.variants:
                 config = BASELINES.get(name, Config)(env=task, seed=seed, **VARIANTS[name], **shared)
-                config.out = str(grid.out.expanduser().resolve() / config.folder.relative_to("runs"))
+                config.out = str(grid.out.resolve() / config.folder.relative_to("runs"))
                 configs[config.out] = config
     require(configs, "the grid is empty: name at least one task, variant and seed")
     require("\n" not in "".join(configs), "--out cannot hold a line break")
@@ -129,7 +130,7 @@ def run_here(grid: Grid, configs: list[Config], jobs: int) -> list[Config]:
 
 def submit(grid: Grid, configs: list[Config], memory: float, report: list[str]) -> None:
     require(shutil.which("sbatch"), "--slurm needs sbatch on the PATH")
-    folder = grid.out.expanduser().resolve() / "slurm"
+    folder = grid.out.resolve() / "slurm"
     folder.mkdir(parents=True, exist_ok=True)
 
     def sbatch(*words: str) -> str:
@@ -157,7 +158,7 @@ def main() -> None:
     if grid.list:
         return print("\n".join(shlex.join(command(config)) for config in configs))
     todo, failed = [config for config in configs if pending(config)], []
-    report = [*PYTHON, "-m", "tools.report", str(grid.out.expanduser().resolve())]
+    report = [*PYTHON, "-m", "tools.report", str(grid.out.resolve())]
     print(f"{len(configs)} runs, {len(configs) - len(todo)} of them finished.", flush=True)
     if todo:
         sizes = footprints(todo)

@@ -13,6 +13,7 @@ import tyro
 from spiking_td7 import RATES, InputError, command_line
 from tools.compare import Study, interquartile_mean, studies, welch_p
 from tools.figures import figures
+from tools.paths import UserPath
 from tools.runs import Result, arguments
 
 MARK = "<!-- Written by tools/report.py -->"
@@ -139,7 +140,7 @@ def published(path: Path) -> Iterator[str]:
     yield table([text(name) for name in header], ([text(value) for value in row] for row in rows))
 
 
-def main(folder: Path, /, out: Path | None = None) -> None:
+def main(folder: UserPath, /, out: UserPath | None = None) -> None:
     """Write results.md, results.csv and figures/ for every run under a folder.
 
     Args:

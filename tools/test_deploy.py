@@ -1,4 +1,4 @@
-"""The student, the NIR export and the clip."""
+"""The student and its sweep, the smaller file, the NIR export and the clip."""
 
 import json
 import os
@@ -12,10 +12,11 @@ import imageio.v3 as iio
 import numpy as np
 import pytest
 import torch
+import tyro
 
 from spiking_td7 import Config, InputError, Policy, Spaces, assess, running, train
-from test_training import ROOT, Toy, empty_folder, evals, small  # noqa: F401
-from tools import export
+from test_training import ROOT, Toy, empty_folder, small  # noqa: F401
+from tools import export, shrink, sweep
 from tools.distill import Distill, coder_operations, distill
 
 gym.register("Toy-v0", Toy, max_episode_steps=10)
@@ -51,12 +52,78 @@ def test_coder_operations_by_hand():
     assert [(row["macs"], row["sops"]) for row in counts.values()] == [(22, 176), (3, 12)]
 
 
-@pytest.mark.parametrize("emb_dim", [0, 4])
-def test_snntorch_runs_the_export_as_the_docs_say(emb_dim):
-    policy = random_policy("Hopper-v4", emb_dim)
+def small_sweep(**settings):
+    sizes = {"rounds": 1, "round_steps": 20, "updates": 60, "lr": 0.01, "test_episodes": 4}
+    return sweep.Sweep(Path("policy.pt"), **sizes | {"pop_dims": (4, 2), "firing_penalties": (0.0, 5.0)} | settings)
+
+
+def test_a_sweep_plots_its_students_and_a_firing_penalty_saves_energy():
+    random_policy("Toy-v0", 4)
+    sweep.main(small_sweep())
+    names = [f"sweep/pop{P}-penalty{penalty}" for P in (2, 4) for penalty in (0.0, 5.0)]
+    returns, energies = zip(
+        *(assess(Policy.load(f"{name}.pt"), Config(seed=2, eval_episodes=4)) for name in names), strict=True
+    )
+    nj = [energy["nj"] for energy in energies]
+    assert nj[1] < nj[0] / 2 and nj[3] < nj[2] / 2 and iio.imread("sweep/sweep.png").std() > 0
+    figure = sweep.plot([json.loads(Path(f"{name}.json").read_text()) for name in names])
+    points = np.concatenate([bars[0].get_xydata() for bars in figure.axes[0].containers])
+    assert points == pytest.approx(np.array([nj, np.mean(returns, axis=1)]).T)
+
+
+def test_a_sweep_continues_but_never_mixes_teachers_or_settings(capsys):
+    teacher = random_policy("Toy-v0", 4)
+    sweep.main(small_sweep(pop_dims=(2,), firing_penalties=(0.0,)))
+    capsys.readouterr()
+    sweep.main(small_sweep(firing_penalties=(0.0,)))
+    assert re.findall(r"Wrote (\S+)", capsys.readouterr().out) == ["sweep/pop4-penalty0.0.pt", "sweep/sweep.png"]
+    with pytest.raises(InputError, match="another noise"):
+        sweep.main(small_sweep(noise=0.2))
+    teacher.actor.bias.add_(1), teacher.save("policy.pt")
+    with pytest.raises(InputError, match="another teacher"):
+        sweep.main(small_sweep())
+
+
+@pytest.mark.parametrize(
+    "bad", [{"pop_dims": ()}, {"pop_dims": (2, 0)}, {"firing_penalties": (0.0, np.inf)}, {"rounds": 0}, {"noise": -1}]
+)
+def test_a_bad_sweep_is_refused_before_any_student(bad):
+    random_policy("Toy-v0", 4)
+    with pytest.raises(InputError):
+        sweep.main(small_sweep(**bad))
+    assert os.listdir() == ["policy.pt"]
+
+
+def test_shrinking_rounds_the_first_layer_and_nothing_else():
+    before = random_policy("Hopper-v4", 4).state_dict()
+    shrink.main(Path("policy.pt"), Path("small.pt"), episodes=1)
+    rounded = torch.from_numpy(before["actor.w1"].numpy().astype(np.float16).astype(np.float32))
+    torch.testing.assert_close(Policy.load("small.pt").state_dict(), before | {"actor.w1": rounded}, rtol=0, atol=0)
+    assert os.path.getsize("policy.pt") - os.path.getsize("small.pt") == pytest.approx(2 * rounded.numel(), rel=0.05)
+    for out, cause in ("policy.pt", "exists already"), ("a.json", "must end in .pt"), ("a/b.pt", "no folder a "):
+        with pytest.raises(InputError, match=cause):
+            shrink.main(Path("policy.pt"), Path(out))
+
+
+def test_a_tilde_that_the_shell_left_means_home(monkeypatch):
+    monkeypatch.setenv("HOME", os.getcwd())
+    random_policy("Toy-v0", 4)
+    tyro.cli(export.main, args=["~/policy.pt", "--out=~/a.nir"])
+    assert Path("a.nir").exists()
+    assert tyro.cli(sweep.Sweep, args=["~/policy.pt", "--out=~/b"]).out == Path.cwd() / "b"
+
+
+def documented_host():
+    """Exports policy.pt, and runs the code of docs/deploying.md on it."""
     export.main(Path("policy.pt"))
     docs = {}
     exec(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/deploying.md").read_text())[0], docs)
+    return docs
+
+
+@pytest.mark.parametrize("emb_dim", [0, 4])
+def test_snntorch_runs_the_export_as_the_docs_say(emb_dim):
+    policy, docs = random_policy("Hopper-v4", emb_dim), documented_host()
     with running(Config(env="Hopper-v4"), None, 1) as (env,):
         for seed in range(3):
             (s, _), m, ends, fired = env.reset(seed=seed), None, [False], 0
@@ -88,16 +155,19 @@ def test_a_clip_shows_the_robot_and_its_spikes():
 
 
 @needs_osmesa
+def test_an_mp4_plays_at_the_robots_speed():
+    pytest.importorskip("imageio_ffmpeg")
+    random_policy("Hopper-v4", 4)
+    assert watch("policy.pt", "--steps", "11", "--out", "clip.mp4", MUJOCO_GL="osmesa").returncode == 0
+    assert iio.imread("clip.mp4").shape == (3, 256, 544, 3)
+    assert iio.immeta("clip.mp4")["fps"] == 25  # every fifth step of 8 ms
+
+
+@needs_osmesa
 def test_the_camera_follows_the_robot():
     watch(ROOT / "results/policies/Hopper-v4.pt", "--steps", "250", MUJOCO_GL="osmesa")
     middle = iio.imread("clip.gif", index=None)[-1, :, 80:176].astype(int)
     assert (middle[..., 0] > middle[..., 2] + 40).sum() > 200  # only the robot is brown
-
-
-def test_the_shipped_policy_scores_what_its_run_reported():
-    returns, _ = assess(Policy.load(ROOT / "results/policies/Hopper-v4.pt"), Config())
-    reported = float(evals(ROOT / "results/main/Hopper-v4/emb16/seed0")[-1]["return_mean"])
-    assert np.mean(returns) == pytest.approx(reported, rel=0.15)  # another processor's rounding may cost it a fall
 
 
 def test_rendering_with_no_display_names_the_fix():

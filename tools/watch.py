@@ -32,7 +32,7 @@ from spiking_td7 import (
     policy_envs,
     require,
 )
-from tools.outputs import require_new
+from tools.paths import UserPath, require_new
 
 SIDE, SHOWN, HISTORY = 256, 32, 120  # the clip's height in pixels; neurons of each layer and steps in the raster
 COLOURS = np.array([(255, 196, 61), (94, 200, 229), (255, 122, 146)], np.uint8)
@@ -78,7 +78,7 @@ def frames(policy: Policy, env: gym.Env, seed: int, steps: int, every: int) -> I
 
 
 def main(
-    policy: Path, /, out: Path = Path("clip.gif"), steps: int = 500, seed: int = 0, env: str | None = None
+    policy: UserPath, /, out: UserPath = Path("clip.gif"), steps: int = 500, seed: int = 0, env: str | None = None
 ) -> None:
     """Film one episode, at about its real speed.
 
@@ -89,10 +89,7 @@ def main(
         seed: chooses the episode
         env: needed only if the policy's environment is in a module of yours
     """
-    require(
-        out.suffix in (".gif", ".mp4") and out.parent.is_dir(), "--out must be a .gif or .mp4 in a folder that exists"
-    )
-    require_new(out)
+    require_new(out, [".gif", ".mp4"])
     require(out.suffix == ".gif" or find_spec("imageio_ffmpeg"), "MP4 needs: pip install imageio-ffmpeg")
     require(0 < steps <= 5000, "--steps must be from 1 to 5,000")
     # With no display, MuJoCo's default renderer aborts the process instead of raising.
