@@ -34,7 +34,8 @@ from tools.paths import UserPath
 from tools.runs import PYTHON, TASKS, VARIANTS, arguments
 
 SMOKE = {"start_steps": 100, "eval_every": 100, "eval_episodes": 2, "max_episode_steps": 50, "compile": False}
-SECONDS_PER_STEP = 0.02  # about the default method's, from docs/speed.md
+# From docs/speed.md and docs/results.md. A variant that is not listed takes about as long as the default.
+MS_PER_STEP = {"default": 20, "emb16": 16, "emb256": 31, "popsan": 9, "mdcsan": 9}
 PROCESS_BYTES = 1e9  # Python, PyTorch and the compiler, before any network or buffer
 
 
@@ -162,7 +163,8 @@ def main() -> None:
     print(f"{len(configs)} runs, {len(configs) - len(todo)} of them finished.", flush=True)
     if todo:
         sizes = footprints(todo)
-        memory, hours = max(sizes) + PROCESS_BYTES, sum(config.steps for config in todo) * SECONDS_PER_STEP / 3600
+        memory = max(sizes) + PROCESS_BYTES
+        hours = sum(config.steps * MS_PER_STEP.get(config.variant, MS_PER_STEP["default"]) for config in todo) / 3.6e6
         fitting = max(min(len(os.sched_getaffinity(0)), int(psutil.virtual_memory().available / memory)), 1)
         jobs = min(grid.jobs or (len(todo) if grid.slurm else fitting), len(todo))
         # A save holds two resume files for a moment; policies and logs are a few megabytes a run.
