@@ -74,6 +74,7 @@ def plot(reports: list[dict[str, Any]]) -> Figure:
         axes.set(title=title, xscale="log", xlabel="nJ per action (labels: firing penalty)")
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=StrMethodFormatter("{x:g}"))
         axes.minorticks_off()
+        axes.margins(0.1)
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("Return (mean ± standard error)")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper", frameon=False, fontsize="small")
