@@ -54,6 +54,7 @@ class Distill:
     pop_dim: Int = 32  # the student's population size
     rounds: int = 20  # the teacher drives the first, and the student the rest
     round_steps: int = 1_000  # in each of ten environments
+    restart_every: int | None = None  # steps between forced resets, for robots that get stuck without ending an episode
     updates: int = 1_500  # after each round
     lr: float = 1e-3  # Adam's, which falls in a straight line to zero
     noise: float = 0.05  # SD of the noise on the driver's actions
@@ -62,8 +63,8 @@ class Distill:
     test_episodes: int = 50  # for the report, of student and teacher alike
 
     def __post_init__(self) -> None:
-        for name in "rounds", "round_steps", "updates", "test_episodes":
-            require(getattr(self, name) > 0, f"{flag(name)} must be at least 1")
+        for name in "rounds", "round_steps", "restart_every", "updates", "test_episodes":
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"{flag(name)} must be at least 1")
         for name in "noise", "membrane_penalty", "firing_penalty":
             require(0 <= getattr(self, name) < math.inf, f"{flag(name)} must be a finite number, 0 or more")
         require(self.rounds * self.round_steps <= 100_000, "--rounds times --round-steps is limited to 100,000")
@@ -87,7 +88,7 @@ def collect(d: Distill, turn: int, teacher: Policy, student: Policy, envs: list[
     random, spaces, rows = episode_random(d.seed, False, turn), teacher.spaces, []
     s = np.stack([env_reset(env, spaces, random) for env in envs])
     m_teacher, m_student = (torch.zeros(len(envs), policy.state_dim) for policy in (teacher, student))
-    for _ in range(d.round_steps):
+    for step in range(1, d.round_steps + 1):
         seen = torch.tensor(s)
         label, m_teacher, _ = teacher(seen, m_teacher)
         rows.append((seen, reset(m_student).half(), label))
@@ -95,7 +96,7 @@ def collect(d: Distill, turn: int, teacher: Policy, student: Policy, envs: list[
         actions = (a if turn else label).numpy() + random.normal(0, d.noise, a.shape)
         for k, env in enumerate(envs):
             s[k], _, terminated, truncated = env_step(env, spaces, actions[k].clip(-1, 1))
-            if terminated or truncated:
+            if terminated or truncated or (d.restart_every and step % d.restart_every == 0):
                 s[k], m_teacher[k], m_student[k] = env_reset(env, spaces, random), 0, 0
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 

@@ -17,7 +17,7 @@ import tyro
 from spiking_td7 import Config, InputError, Policy, Spaces, assess, running, train
 from test_training import ROOT, Toy, empty_folder, small  # noqa: F401
 from tools import export, shrink, sweep
-from tools.distill import Distill, coder_operations, distill
+from tools.distill import Distill, coder_operations, collect, distill
 
 gym.register("Toy-v0", Toy, max_episode_steps=10)
 needs_osmesa = pytest.mark.skipif(not list(Path("/usr/lib").glob("*/libOSMesa.so*")), reason="needs libosmesa6")
@@ -45,6 +45,14 @@ def test_the_student_copies_its_teacher_with_no_ann_layer():
     assert json.loads(Path("policy-student.json").read_text())["student"]["returns"] == returns
     with pytest.raises(InputError, match="exists already"):
         distill(Distill(Path("policy.pt"), out=Path("policy.pt")))
+
+
+@pytest.mark.parametrize(("restart_every", "starts"), [(None, [0, 10]), (4, [0, 4, 8])])
+def test_restarts_cut_the_collected_episodes_short(restart_every, starts):
+    policy, d = random_policy("Toy-v0", 0), Distill(Path("policy.pt"), round_steps=12, restart_every=restart_every)
+    with running(Config(env="Toy-v0"), None, 1) as envs:
+        _, membranes, _ = collect(d, 1, policy, policy, envs)
+    assert np.flatnonzero(~membranes.any(1)).tolist() == starts
 
 
 def test_coder_operations_by_hand():
