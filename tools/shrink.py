@@ -13,7 +13,7 @@ from tools.paths import UserPath, require_new
 
 
 def main(policy: UserPath, /, out: UserPath, episodes: int = 50, seed: int = 0, env: str | None = None) -> None:
-    """Write an ordinary policy file of about half the size, and evaluate both on the same episodes.
+    """Write a smaller, ordinary policy file, and evaluate both on the same episodes.
 
     Args:
         policy: a policy.pt
