@@ -67,7 +67,8 @@ class Distill:
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{flag(name)} must be at least 1")
         for name in "noise", "membrane_penalty", "firing_penalty":
             require(0 <= getattr(self, name) < math.inf, f"{flag(name)} must be a finite number, 0 or more")
-        require(self.rounds * self.round_steps <= 100_000, "--rounds times --round-steps is limited to 100,000")
+        steps = self.rounds * self.round_steps
+        require(steps <= 100_000, "--rounds times --round-steps is limited to 100,000, about 4 GB")
         self.config = Config(env=self.env, env_kwargs=self.env_kwargs, seed=self.seed, pop_dim=self.pop_dim, lr=self.lr)
         self.seed, self.pop_dim = self.config.seed, self.config.pop_dim
         require(self.teacher.is_file(), f"there is no policy file at {self.teacher}")
@@ -148,13 +149,13 @@ def distill(d: Distill) -> dict[str, Any]:
     with policy_envs(teacher, d.config) as envs, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(d.seed)
         student = teach(d, teacher, envs)
+        student.save(d.student)  # before the long evaluations, so that stopping them does not lose it
         for name, policy in ("teacher", teacher), ("student", student):
             returns, rates = evaluate(policy, envs, d.test_episodes, d.seed + 2)
             energy, coders = estimate_energy(policy, rates), coder_operations(policy, rates)
             report[name] = {"returns": returns, "energy": energy, **coders}
             print(f"\nThe {name}\n{summary(returns, energy)}")
             print("  Not counted above:", ", ".join(f"{part} {row['nj']:.2f} nJ" for part, row in coders.items()))
-    student.save(d.student)
     write_file(d.student.with_suffix(".json"), report)
     print(f"\nWrote {d.student} and {d.student.with_suffix('.json')}")
     return report

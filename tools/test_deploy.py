@@ -55,6 +55,14 @@ def test_restarts_cut_the_collected_episodes_short(restart_every, starts):
     assert np.flatnonzero(~membranes.any(1)).tolist() == starts
 
 
+def test_a_failed_report_does_not_lose_the_student(monkeypatch):
+    random_policy("Toy-v0", 4)
+    monkeypatch.setattr("tools.distill.summary", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        distill(Distill(Path("policy.pt"), pop_dim=2, rounds=1, round_steps=10, updates=1, test_episodes=1))
+    assert Policy.load("policy-student.pt").actor.pop_dim == 2
+
+
 def test_coder_operations_by_hand():
     counts = coder_operations(random_policy("Hopper-v4", 0), {"fc3": 0.25})  # 11 inputs, 3 actions, P = 8
     assert [(row["macs"], row["sops"]) for row in counts.values()] == [(22, 176), (3, 12)]
