@@ -54,6 +54,8 @@ def test_a_policy_and_its_student_score_what_was_reported(task):
         returns, energy = assess(Policy.load(POLICIES / f"{name}.pt"), Config())
         # Another processor's rounding plays other episodes, and the robot may fall in some: hence the best of them.
         assert 0.95 < max(returns) / mean < 1.4 and energy["nj"] == pytest.approx(nj, rel=0.2)
+        if name == "Hopper-v4":  # steady enough for its mean to be held too
+            assert np.mean(returns) == pytest.approx(mean, rel=0.15)
 
 
 @pytest.mark.parametrize("name", ["Hopper-v4", "Hopper-v4-student"])
