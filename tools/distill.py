@@ -7,11 +7,13 @@ import copy
 import hashlib
 import math
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 import torch.nn.functional as F
 import tyro
@@ -24,6 +26,7 @@ from spiking_td7 import (
     Int,
     Kwargs,
     Policy,
+    Spaces,
     SpikingActor,
     command_line,
     env_reset,
@@ -52,6 +55,7 @@ class Distill:
     env_kwargs: Kwargs = field(default_factory=dict)  # changes to the teacher's
     seed: Int = 0
     pop_dim: Int = 32  # the student's population size
+    hidden_dim: int | None = None  # the width of its two hidden layers, the teacher's by default
     rounds: int = 20  # the teacher drives the first, and the student the rest
     round_steps: int = 1_000  # in each of ten environments
     restart_every: int | None = None  # steps between forced resets, for robots that get stuck without ending an episode
@@ -63,12 +67,10 @@ class Distill:
     test_episodes: int = 50  # for the report, of student and teacher alike
 
     def __post_init__(self) -> None:
-        for name in "rounds", "round_steps", "restart_every", "updates", "test_episodes":
+        for name in "hidden_dim", "rounds", "round_steps", "restart_every", "updates", "test_episodes":
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{flag(name)} must be at least 1")
         for name in "noise", "membrane_penalty", "firing_penalty":
             require(0 <= getattr(self, name) < math.inf, f"{flag(name)} must be a finite number, 0 or more")
-        steps = self.rounds * self.round_steps
-        require(steps <= 100_000, "--rounds times --round-steps is limited to 100,000, about 4 GB")
         self.config = Config(env=self.env, env_kwargs=self.env_kwargs, seed=self.seed, pop_dim=self.pop_dim, lr=self.lr)
         self.seed, self.pop_dim = self.config.seed, self.config.pop_dim
         require(self.teacher.is_file(), f"there is no policy file at {self.teacher}")
@@ -102,16 +104,27 @@ def collect(d: Distill, turn: int, teacher: Policy, student: Policy, envs: list[
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
+def check_memory(d: Distill, spaces: Spaces, H: int, per_round: int) -> None:
+    """Refuse a student that needs more than is free: every round's rows, a round being gathered, and the weights."""
+    N, M, P = spaces.obs_dim, spaces.action_dim, d.pop_dim
+    need = (d.rounds + 2) * per_round * 4 * (N + M + H + M * P) + 48 * H * (2 * N * P + H + 2 * M * P)
+    free, advice = psutil.virtual_memory().available, "lower --rounds, --round-steps, --pop-dim or --hidden-dim"
+    require(need < free, f"this needs about {need / 1e9:,.1f} GB of memory and {free / 1e9:.1f} is free: {advice}")
+
+
 def teach(d: Distill, teacher: Policy, envs: list[gym.Env]) -> Policy:
-    spaces, H, beta = teacher.spaces, int(teacher.sizes["hidden_dim"]), teacher.sizes["beta"]
+    spaces, H, beta = teacher.spaces, d.hidden_dim or int(teacher.sizes["hidden_dim"]), teacher.sizes["beta"]
+    check_memory(d, spaces, H, per_round := d.round_steps * len(envs))
     actor = SpikingActor(spaces.obs_dim, spaces.action_dim, d.pop_dim, H, beta)
     student = best = Policy(spaces, 0, d.pop_dim, H, beta, teacher.task)
     adam = torch.optim.Adam(actor.parameters(), d.lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, d.rounds * d.updates)
-    collected, best_return = [], -math.inf
+    empty, best_return = partial(torch.empty, d.rounds, per_round), -math.inf
+    stored = empty(spaces.obs_dim), empty(student.state_dim, dtype=torch.float16), empty(spaces.action_dim)
     for turn in range(d.rounds):
-        collected.append(collect(d, turn, teacher, student, envs))
-        s, m, label = (torch.cat(column) for column in zip(*collected, strict=True))
+        for column, new in zip(stored, collect(d, turn, teacher, student, envs), strict=True):
+            column[turn] = new
+        s, m, label = (column[: turn + 1].flatten(0, 1) for column in stored)
         if turn == 0:
             std = s.std(0, correction=0)
             actor.mean[:], actor.std[:] = s.mean(0), torch.where(std > 0, std + 1e-3, 1)
@@ -143,19 +156,24 @@ def coder_operations(policy: Policy, rates: dict[str, float]) -> dict[str, dict[
     }
 
 
-def distill(d: Distill) -> dict[str, Any]:
+def measure(d: Distill, name: str, policy: Policy, envs: list[gym.Env]) -> dict[str, Any]:
+    returns, rates = evaluate(policy, envs, d.test_episodes, d.seed + 2)
+    energy, coders = estimate_energy(policy, rates), coder_operations(policy, rates)
+    print(f"\nThe {name}\n{summary(returns, energy)}")
+    print("  Not counted above:", ", ".join(f"{part} {row['nj']:.2f} nJ" for part, row in coders.items()))
+    return {"returns": returns, "energy": energy, **coders}
+
+
+def distill(d: Distill, teacher_figures: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`teacher_figures`, from another student's report on the same episodes, saves playing them again."""
     teacher, report = Policy.load(d.teacher), {"settings": d.settings()}
     require_new(d.student, [".pt"], beside=".json")
     with policy_envs(teacher, d.config) as envs, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(d.seed)
         student = teach(d, teacher, envs)
         student.save(d.student)  # before the long evaluations, so that stopping them does not lose it
-        for name, policy in ("teacher", teacher), ("student", student):
-            returns, rates = evaluate(policy, envs, d.test_episodes, d.seed + 2)
-            energy, coders = estimate_energy(policy, rates), coder_operations(policy, rates)
-            report[name] = {"returns": returns, "energy": energy, **coders}
-            print(f"\nThe {name}\n{summary(returns, energy)}")
-            print("  Not counted above:", ", ".join(f"{part} {row['nj']:.2f} nJ" for part, row in coders.items()))
+        report["teacher"] = teacher_figures or measure(d, "teacher", teacher, envs)
+        report["student"] = measure(d, "student", student, envs)
     write_file(d.student.with_suffix(".json"), report)
     print(f"\nWrote {d.student} and {d.student.with_suffix('.json')}")
     return report

@@ -83,11 +83,13 @@ def plot(reports: list[dict[str, Any]]) -> Figure:
 
 def main(sweep: Sweep) -> None:
     planned = students(sweep)
-    reports = [finished(d) for d in planned]  # every refusal comes before the first student is taught
+    earlier = [finished(d) for d in planned]  # every refusal comes before the first student is taught
+    reports: list[dict[str, Any]] = []
     try:
         sweep.out.mkdir(parents=True, exist_ok=True)
-        figure = plot([report or distill(d) for d, report in zip(planned, reports, strict=True)])
-        figure.savefig(sweep.out / "sweep.png", dpi=110)
+        for d, report in zip(planned, earlier, strict=True):
+            reports.append(report or distill(d, reports[0]["teacher"] if reports else None))
+        plot(reports).savefig(sweep.out / "sweep.png", dpi=110)
     except OSError as error:
         raise InputError(f"cannot write in {sweep.out}: {error}") from error
     print(f"Wrote {sweep.out / 'sweep.png'}")

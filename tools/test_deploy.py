@@ -63,6 +63,20 @@ def test_a_failed_report_does_not_lose_the_student(monkeypatch):
     assert Policy.load("policy-student.pt").actor.pop_dim == 2
 
 
+def test_a_student_can_be_wider_than_its_teacher():
+    random_policy("Toy-v0", 4)
+    distill(Distill(Path("policy.pt"), pop_dim=2, hidden_dim=48, rounds=2, round_steps=10, updates=1, test_episodes=1))
+    assert Policy.load("policy-student.pt").actor.w2.shape == (48, 48)
+
+
+@pytest.mark.parametrize("huge", [{"rounds": 10**9}, {"round_steps": 10**11}, {"pop_dim": 1e9}, {"hidden_dim": 10**7}])
+def test_a_student_too_large_for_memory_is_refused(huge):
+    random_policy("Toy-v0", 4)
+    with pytest.raises(InputError, match="GB of memory"):
+        distill(Distill(Path("policy.pt"), **huge))
+    assert os.listdir() == ["policy.pt"]
+
+
 def test_coder_operations_by_hand():
     counts = coder_operations(random_policy("Hopper-v4", 0), {"fc3": 0.25})  # 11 inputs, 3 actions, P = 8
     assert [(row["macs"], row["sops"]) for row in counts.values()] == [(22, 176), (3, 12)]
@@ -92,7 +106,10 @@ def test_a_sweep_continues_but_never_mixes_teachers_or_settings(capsys):
     sweep.main(small_sweep(pop_dims=(2,), firing_penalties=(0.0,)))
     capsys.readouterr()
     sweep.main(small_sweep(firing_penalties=(0.0,)))
-    assert re.findall(r"Wrote (\S+)", capsys.readouterr().out) == ["sweep/pop4-penalty0.0.pt", "sweep/sweep.png"]
+    printed = capsys.readouterr().out
+    assert re.findall(r"Wrote (\S+)", printed) == ["sweep/pop4-penalty0.0.pt", "sweep/sweep.png"]
+    returns = json.loads(Path("sweep/pop4-penalty0.0.json").read_text())["teacher"]["returns"]
+    assert "The teacher" not in printed and returns == assess(teacher, Config(seed=2, eval_episodes=4))[0]
     with pytest.raises(InputError, match="another noise"):
         sweep.main(small_sweep(noise=0.2))
     teacher.actor.bias.add_(1), teacher.save("policy.pt")
