@@ -2,7 +2,8 @@
 
 Implements "Improving performance in SNN-based deep reinforcement learning via transition-aware embeddings", which
 builds on TD7 (Fujimoto et al. 2023). Equation and section numbers are the paper's. Each default in `Config` names its
-origin: the paper, TD7, or ours where the paper's text is silent.
+origin: the paper, TD7, or ours where the paper's text is silent. The method ends with `estimate_energy`; what follows
+it makes it fast and runs it.
 
     pip install torch snntorch "gymnasium[mujoco]" tyro tqdm filelock psutil
     python spiking_td7.py --env Hopper-v4 --emb-dim 16                  # train; the same command again resumes
@@ -192,64 +193,6 @@ def fire(m: Tensor, alpha: float) -> Tensor:
     return surrogate.atan(alpha)(m - THRESHOLD) if m.requires_grad else (m > THRESHOLD).float()
 
 
-# The population code is a thermometer: an input at level k fires the first |k| neurons of its sign's population. So
-# the current that it sends is one row of a table of the weights' running sums, and the first layer's product with the
-# spikes is a sum of D rows: 2P times fewer operations. The custom ops keep the compiler from unrolling their loops.
-
-
-@torch.library.custom_op("spiking_td7::running_sums", mutates_args=())
-def running_sums(weight: Tensor) -> Tensor:
-    """Weights [2, P, D, H] of the positive and negative populations -> the table [2P + 1, D, H] for levels -P to P."""
-    P, table = weight.shape[1], weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:])
-    rows = table.unbind()
-    rows[P].zero_()
-    for sign, population in zip((1, -1), weight, strict=True):
-        for k, neuron in enumerate(population):  # cumsum takes five times as long
-            torch.add(rows[P + sign * k], neuron, out=rows[P + sign * (k + 1)])
-    return table
-
-
-@torch.library.custom_op("spiking_td7::sums_from_top", mutates_args=("x",))
-def sums_from_top(x: Tensor) -> None:
-    """Add to each of x's [2, P, D, H] neurons all those above it in its population."""
-    for neuron, below in pairwise(x.unbind(1)[::-1]):
-        below.add_(neuron)
-
-
-running_sums.register_fake(lambda weight: weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:]))
-
-
-def look_up(table: Tensor, level: Tensor, zero_rows: Tensor) -> Tensor:
-    return F.embedding_bag(zero_rows.add(level, alpha=level.shape[1]), table.flatten(0, 1), mode="sum")  # [B, H]
-
-
-class PopulationLayer(torch.autograd.Function):
-    """spikes(u) @ weight, by table, with a straight-through gradient for u."""
-
-    @staticmethod
-    def forward(ctx: Any, u: Tensor, level: Tensor, zero_rows: Tensor, weight: Tensor) -> Tensor:
-        table = running_sums(weight)
-        ctx.save_for_backward(u, level, table[-1], table[0])
-        ctx.pop_dim = weight.shape[1]
-        return look_up(table, level, zero_rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor]:
-        u, level, positive, negative = ctx.saved_tensors
-        # d spike / d|u| = 1 for each neuron on u's side, and a side's weights sum to its end of the table.
-        grad_u = torch.where(u >= 0, grad @ positive.T, -grad @ negative.T)
-        # spikes.T @ grad is the lookup in reverse: credit each input's highest neuron to fire, then all below it.
-        P, D = ctx.pop_dim, u.shape[1]
-        highest = (level.abs() - 1 + P * (level < 0)) * D + torch.arange(D, device=u.device)
-        highest = highest.masked_fill(level == 0, 2 * P * D).int().flatten()
-        padding = (0, max(2**15 - len(highest), 0))  # from this length, torch's CPU sort is a faster radix sort
-        highest, order = F.pad(highest, padding, value=2 * P * D).sort(stable=True)
-        starts = torch.searchsorted(highest, torch.arange(2 * P * D + 1, dtype=torch.int32, device=u.device))
-        sums = F.embedding_bag(order[: u.numel()] // D, grad, starts, mode="sum")[:-1].view(2, P, D, -1)
-        sums_from_top(sums)
-        return grad_u, None, None, sums
-
-
 class SpikingActor(nn.Module):
     """Population encoder, three LIF layers and population decoder. It takes one step per action."""
 
@@ -292,7 +235,7 @@ class SpikingActor(nn.Module):
         P = self.pop_dim
         u = torch.addcmul(self.shift, self.gain, (x - self.mean) / self.std).tanh()  # Algorithm 2
         level = (u * (P * (1 - 1e-7))).round().long().clamp(-P, P)  # neuron k fires if |u| > (k + 1/2) / P, strictly
-        if self.table is None:
+        if self.table is None:  # either way, the input spikes times w1: see "the first layer as a table", below
             current = PopulationLayer.apply(u, level, self.zero_rows, self.w1)
         else:
             current = look_up(self.table, level, self.zero_rows)
@@ -350,77 +293,6 @@ class SALE(nn.Module):
 # ------------------------------------------------- The trained policy -------------------------------------------------
 
 
-class Spaces:
-    """Maps an environment's observations to flat vectors, and actions in [-1, 1] to its own. Made of plain values."""
-
-    def __init__(self, parts: list[dict[str, Any]], low: Any, high: Any, dtype: str) -> None:
-        self.plain = {"parts": parts, "low": low, "high": high, "dtype": dtype}
-        self.parts, self.low, self.high = parts, np.array(low, dtype), np.array(high, dtype)
-        self.middle, self.reach = np.array(high) / 2 + np.array(low) / 2, np.array(high) / 2 - np.array(low) / 2
-        self.obs_dim = sum(sum(n for _, n in part["classes"]) or math.prod(part["shape"]) for part in parts)
-        self.action_dim = self.low.size
-
-    @classmethod
-    def of(cls, env: gym.Env) -> Self:
-        actions = env.action_space
-        if not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):
-            raise InputError(f"the actions are {actions}, but the method needs continuous ones: use a Box of floats")
-        bounded = np.all(np.abs([actions.low, actions.high], dtype=float) < 1e30)
-        require(bounded, f"the actions are unbounded, {actions}: give the action space its real, finite bounds")
-        parts = cls.describe(env.observation_space)
-        spaces = cls(parts, actions.low.tolist(), actions.high.tolist(), actions.dtype.name)
-        require(spaces.obs_dim and spaces.action_dim, "the observation and the action each need at least one number")
-        return spaces
-
-    @classmethod
-    def describe(cls, space: gym.Space, path: tuple[str | int, ...] = ()) -> list[dict[str, Any]]:
-        """One entry for each array in an observation. `classes` has (first, count) for each value coded one-hot."""
-        classes = []
-        match space:
-            case gym.spaces.Dict():
-                return [part for key, inner in space.items() for part in cls.describe(inner, (*path, key))]
-            case gym.spaces.Tuple():
-                return [part for key, inner in enumerate(space) for part in cls.describe(inner, (*path, key))]
-            case gym.spaces.Discrete():
-                classes = [[int(space.start), int(space.n)]]
-            case gym.spaces.MultiDiscrete():
-                classes = np.stack([space.start.ravel(), space.nvec.ravel()], axis=1).tolist()
-            case gym.spaces.Box() | gym.spaces.MultiBinary():
-                pass
-            case _:
-                raise InputError(f"the observation holds {space}, which has no fixed size: wrap it as a Box")
-        require(all(type(key) in (str, int) for key in path), f"observation keys must be plain strings, not {path}")
-        return [{"path": list(path), "shape": list(space.shape or ()), "classes": classes}]
-
-    def flatten(self, observation: Any) -> np.ndarray:
-        """One observation -> a new float32 array [N], or a batch of them -> [B, N]."""
-        columns = []
-        for part in self.parts:
-            shape = tuple(part["shape"])
-            try:
-                x = np.asarray(reduce(getitem, part["path"], observation), dtype=float)
-            except (LookupError, TypeError, ValueError) as error:
-                raise InputError(f"observation{part['path'] or ''} must be numbers of shape {shape}") from error
-            if shape not in (x.shape, x.shape[1:]) or not x.size:
-                raise InputError(f"observation{part['path'] or ''} has shape {x.shape}, not {shape} or a batch of that")
-            x = x.reshape(-1) if x.shape == shape else x.reshape(len(x), -1)
-            if part["classes"]:
-                codes = [x[..., [i]] == first + np.arange(count) for i, (first, count) in enumerate(part["classes"])]
-                require(all(code.any(-1).all() for code in codes), f"observation{part['path']} is outside its space")
-                x = np.concatenate(codes, axis=-1)
-            columns.append(x)
-        if len(columns) > 1:
-            require(len({x.shape[:-1] for x in columns}) == 1, "the observation's parts differ in batch size")
-        flat = np.concatenate(columns, axis=-1)
-        require(np.abs(flat).max() < 1e38, "the observation is not finite")  # a spiking actor would not show a NaN
-        return flat.astype(np.float32)
-
-    def action(self, a: np.ndarray) -> np.ndarray:
-        """[..., M] in [-1, 1] -> the environment's shape, bounds and type."""
-        action = (self.middle + self.reach * a.reshape(a.shape[:-1] + self.low.shape)).astype(self.low.dtype)
-        return np.asarray(np.minimum(np.maximum(action, self.low), self.high))  # rounding may cross a bound
-
-
 class Policy(nn.Module):
     """All that acting needs: the state encoder f, the spiking actor and the environment's spaces. CPU only."""
 
@@ -429,7 +301,7 @@ class Policy(nn.Module):
     center: Tensor
     scale: Tensor
 
-    def __init__(self, spaces: Spaces, emb_dim: int, pop_dim: int, hidden_dim: int, beta: float,
+    def __init__(self, spaces: "Spaces", emb_dim: int, pop_dim: int, hidden_dim: int, beta: float,
                  task: dict[str, Any] | None = None) -> None:  # fmt: skip
         """`emb_dim` is 0 for an actor with no embedding. `task` holds the settings that rebuild its environment."""
         super().__init__()
@@ -801,7 +673,7 @@ class Agent(nn.Module):
         for actor in self.online.actor, self.target.actor:
             actor.mean[: len(mean)], actor.std[: len(mean)] = (mean - self.center) / self.scale, std / self.scale
 
-    def new_policy(self, spaces: Spaces, task: dict[str, Any]) -> Policy:
+    def new_policy(self, spaces: "Spaces", task: dict[str, Any]) -> Policy:
         c = self.config
         return self.policy_class(spaces, c.emb_dim * c.actor_emb, c.pop_dim, c.hidden_dim, c.beta, task)
 
@@ -822,24 +694,6 @@ class Agent(nn.Module):
         self.updates = state["updates"]
         self.random.set_state(state["random"].clone())
         self.losses.copy_(state["losses"])
-
-
-def cuda_graphed(step: Callable[[], None]) -> Callable[[], None]:
-    """Run `step` once as it is, which warms it up, and from then on as one CUDA graph."""
-    graph, stream, recorded = torch.cuda.CUDAGraph(), torch.cuda.Stream(), False
-
-    def run() -> None:
-        nonlocal recorded
-        if recorded:
-            return graph.replay()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()
-        with torch.cuda.graph(graph, stream=stream):  # waits for that step, then records one without running it
-            step()
-        recorded = True
-
-    return run
 
 
 @dataclass
@@ -902,9 +756,158 @@ def summary(returns: Sequence[float], energy: dict[str, Any]) -> str:
     ])  # fmt: skip
 
 
+# --------------------------------- Speed: the first layer as a table, and GPU graphs ----------------------------------
+
+# The population code is a thermometer: an input at level k fires the first |k| neurons of its sign's population. So
+# the current that it sends is one row of a table of the weights' running sums, and the first layer's product with the
+# spikes is a sum of D rows: 2P times fewer operations. The custom ops keep the compiler from unrolling their loops.
+
+
+@torch.library.custom_op("spiking_td7::running_sums", mutates_args=())
+def running_sums(weight: Tensor) -> Tensor:
+    """Weights [2, P, D, H] of the positive and negative populations -> the table [2P + 1, D, H] for levels -P to P."""
+    P, table = weight.shape[1], weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:])
+    rows = table.unbind()
+    rows[P].zero_()
+    for sign, population in zip((1, -1), weight, strict=True):
+        for k, neuron in enumerate(population):  # cumsum takes five times as long
+            torch.add(rows[P + sign * k], neuron, out=rows[P + sign * (k + 1)])
+    return table
+
+
+@torch.library.custom_op("spiking_td7::sums_from_top", mutates_args=("x",))
+def sums_from_top(x: Tensor) -> None:
+    """Add to each of x's [2, P, D, H] neurons all those above it in its population."""
+    for neuron, below in pairwise(x.unbind(1)[::-1]):
+        below.add_(neuron)
+
+
+running_sums.register_fake(lambda weight: weight.new_empty(2 * weight.shape[1] + 1, *weight.shape[2:]))
+
+
+def look_up(table: Tensor, level: Tensor, zero_rows: Tensor) -> Tensor:
+    return F.embedding_bag(zero_rows.add(level, alpha=level.shape[1]), table.flatten(0, 1), mode="sum")  # [B, H]
+
+
+class PopulationLayer(torch.autograd.Function):
+    """spikes(u) @ weight, by table, with a straight-through gradient for u."""
+
+    @staticmethod
+    def forward(ctx: Any, u: Tensor, level: Tensor, zero_rows: Tensor, weight: Tensor) -> Tensor:
+        table = running_sums(weight)
+        ctx.save_for_backward(u, level, table[-1], table[0])
+        ctx.pop_dim = weight.shape[1]
+        return look_up(table, level, zero_rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, Tensor]:
+        u, level, positive, negative = ctx.saved_tensors
+        # d spike / d|u| = 1 for each neuron on u's side, and a side's weights sum to its end of the table.
+        grad_u = torch.where(u >= 0, grad @ positive.T, -grad @ negative.T)
+        # spikes.T @ grad is the lookup in reverse: credit each input's highest neuron to fire, then all below it.
+        P, D = ctx.pop_dim, u.shape[1]
+        highest = (level.abs() - 1 + P * (level < 0)) * D + torch.arange(D, device=u.device)
+        highest = highest.masked_fill(level == 0, 2 * P * D).int().flatten()
+        padding = (0, max(2**15 - len(highest), 0))  # from this length, torch's CPU sort is a faster radix sort
+        highest, order = F.pad(highest, padding, value=2 * P * D).sort(stable=True)
+        starts = torch.searchsorted(highest, torch.arange(2 * P * D + 1, dtype=torch.int32, device=u.device))
+        sums = F.embedding_bag(order[: u.numel()] // D, grad, starts, mode="sum")[:-1].view(2, P, D, -1)
+        sums_from_top(sums)
+        return grad_u, None, None, sums
+
+
+def cuda_graphed(step: Callable[[], None]) -> Callable[[], None]:
+    """Run `step` once as it is, which warms it up, and from then on as one CUDA graph."""
+    graph, stream, recorded = torch.cuda.CUDAGraph(), torch.cuda.Stream(), False
+
+    def run() -> None:
+        nonlocal recorded
+        if recorded:
+            return graph.replay()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()
+        with torch.cuda.graph(graph, stream=stream):  # waits for that step, then records one without running it
+            step()
+        recorded = True
+
+    return run
+
+
 # ---------------------------------------------------- Environments ----------------------------------------------------
 
 MakeEnv = Callable[[], gym.Env]
+
+
+class Spaces:
+    """Maps an environment's observations to flat vectors, and actions in [-1, 1] to its own. Made of plain values."""
+
+    def __init__(self, parts: list[dict[str, Any]], low: Any, high: Any, dtype: str) -> None:
+        self.plain = {"parts": parts, "low": low, "high": high, "dtype": dtype}
+        self.parts, self.low, self.high = parts, np.array(low, dtype), np.array(high, dtype)
+        self.middle, self.reach = np.array(high) / 2 + np.array(low) / 2, np.array(high) / 2 - np.array(low) / 2
+        self.obs_dim = sum(sum(n for _, n in part["classes"]) or math.prod(part["shape"]) for part in parts)
+        self.action_dim = self.low.size
+
+    @classmethod
+    def of(cls, env: gym.Env) -> Self:
+        actions = env.action_space
+        if not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):
+            raise InputError(f"the actions are {actions}, but the method needs continuous ones: use a Box of floats")
+        bounded = np.all(np.abs([actions.low, actions.high], dtype=float) < 1e30)
+        require(bounded, f"the actions are unbounded, {actions}: give the action space its real, finite bounds")
+        parts = cls.describe(env.observation_space)
+        spaces = cls(parts, actions.low.tolist(), actions.high.tolist(), actions.dtype.name)
+        require(spaces.obs_dim and spaces.action_dim, "the observation and the action each need at least one number")
+        return spaces
+
+    @classmethod
+    def describe(cls, space: gym.Space, path: tuple[str | int, ...] = ()) -> list[dict[str, Any]]:
+        """One entry for each array in an observation. `classes` has (first, count) for each value coded one-hot."""
+        classes = []
+        match space:
+            case gym.spaces.Dict():
+                return [part for key, inner in space.items() for part in cls.describe(inner, (*path, key))]
+            case gym.spaces.Tuple():
+                return [part for key, inner in enumerate(space) for part in cls.describe(inner, (*path, key))]
+            case gym.spaces.Discrete():
+                classes = [[int(space.start), int(space.n)]]
+            case gym.spaces.MultiDiscrete():
+                classes = np.stack([space.start.ravel(), space.nvec.ravel()], axis=1).tolist()
+            case gym.spaces.Box() | gym.spaces.MultiBinary():
+                pass
+            case _:
+                raise InputError(f"the observation holds {space}, which has no fixed size: wrap it as a Box")
+        require(all(type(key) in (str, int) for key in path), f"observation keys must be plain strings, not {path}")
+        return [{"path": list(path), "shape": list(space.shape or ()), "classes": classes}]
+
+    def flatten(self, observation: Any) -> np.ndarray:
+        """One observation -> a new float32 array [N], or a batch of them -> [B, N]."""
+        columns = []
+        for part in self.parts:
+            shape = tuple(part["shape"])
+            try:
+                x = np.asarray(reduce(getitem, part["path"], observation), dtype=float)
+            except (LookupError, TypeError, ValueError) as error:
+                raise InputError(f"observation{part['path'] or ''} must be numbers of shape {shape}") from error
+            if shape not in (x.shape, x.shape[1:]) or not x.size:
+                raise InputError(f"observation{part['path'] or ''} has shape {x.shape}, not {shape} or a batch of that")
+            x = x.reshape(-1) if x.shape == shape else x.reshape(len(x), -1)
+            if part["classes"]:
+                codes = [x[..., [i]] == first + np.arange(count) for i, (first, count) in enumerate(part["classes"])]
+                require(all(code.any(-1).all() for code in codes), f"observation{part['path']} is outside its space")
+                x = np.concatenate(codes, axis=-1)
+            columns.append(x)
+        if len(columns) > 1:
+            require(len({x.shape[:-1] for x in columns}) == 1, "the observation's parts differ in batch size")
+        flat = np.concatenate(columns, axis=-1)
+        require(np.abs(flat).max() < 1e38, "the observation is not finite")  # a spiking actor would not show a NaN
+        return flat.astype(np.float32)
+
+    def action(self, a: np.ndarray) -> np.ndarray:
+        """[..., M] in [-1, 1] -> the environment's shape, bounds and type."""
+        action = (self.middle + self.reach * a.reshape(a.shape[:-1] + self.low.shape)).astype(self.low.dtype)
+        return np.asarray(np.minimum(np.maximum(action, self.low), self.high))  # rounding may cross a bound
 
 
 def open_env(config: Config, make_env: MakeEnv | None = None) -> gym.Env:
