@@ -35,7 +35,7 @@ from tools.runs import PYTHON, TASKS, VARIANTS, arguments
 
 SMOKE = {"start_steps": 100, "eval_every": 100, "eval_episodes": 2, "max_episode_steps": 50, "compile": False}
 # From docs/speed.md and docs/results.md. A variant that is not listed takes about as long as the default.
-MS_PER_STEP = {"default": 20, "emb16": 16, "emb256": 31, "popsan": 9, "mdcsan": 9}
+MS_PER_STEP = {"default": 20, "emb16": 16, "emb256": 31, "no-emb": 10, "popsan": 9, "mdcsan": 9}
 PROCESS_BYTES = 1e9  # Python, PyTorch and the compiler, before any network or buffer
 
 
