@@ -26,7 +26,6 @@ from spiking_td7 import (
     Int,
     Kwargs,
     Policy,
-    Spaces,
     SpikingActor,
     command_line,
     env_reset,
@@ -79,6 +78,13 @@ class Distill:
     def student(self) -> Path:
         return self.out or self.teacher.with_name(f"{self.teacher.stem}-student.pt")
 
+    @property
+    def round_rows(self) -> int:
+        return self.round_steps * self.config.eval_episodes  # an environment for each of those ten episodes
+
+    def width(self, teacher: Policy) -> int:
+        return self.hidden_dim or int(teacher.sizes["hidden_dim"])
+
     def settings(self) -> dict[str, Any]:
         """All that decides the student. The teacher is named by its SHA-256, which survives a move."""
         plain = {name: value for name, value in asdict(self).items() if name != "out"}
@@ -104,22 +110,22 @@ def collect(d: Distill, turn: int, teacher: Policy, student: Policy, envs: list[
     return [torch.cat(column) for column in zip(*rows, strict=True)]
 
 
-def check_memory(d: Distill, spaces: Spaces, H: int, per_round: int) -> None:
+def check_memory(d: Distill, teacher: Policy) -> None:
     """Refuse a student that needs more than is free: every round's rows, a round being gathered, and the weights."""
-    N, M, P = spaces.obs_dim, spaces.action_dim, d.pop_dim
-    need = (d.rounds + 2) * per_round * 4 * (N + M + H + M * P) + 48 * H * (2 * N * P + H + 2 * M * P)
+    N, M, P, H = teacher.spaces.obs_dim, teacher.spaces.action_dim, d.pop_dim, d.width(teacher)
+    need = (d.rounds + 2) * d.round_rows * 4 * (N + M + H + M * P) + 48 * H * (2 * N * P + H + 2 * M * P)
     free, advice = psutil.virtual_memory().available, "lower --rounds, --round-steps, --pop-dim or --hidden-dim"
     require(need < free, f"this needs about {need / 1e9:,.1f} GB of memory and {free / 1e9:.1f} is free: {advice}")
 
 
 def teach(d: Distill, teacher: Policy, envs: list[gym.Env]) -> Policy:
-    spaces, H, beta = teacher.spaces, d.hidden_dim or int(teacher.sizes["hidden_dim"]), teacher.sizes["beta"]
-    check_memory(d, spaces, H, per_round := d.round_steps * len(envs))
+    spaces, H, beta = teacher.spaces, d.width(teacher), teacher.sizes["beta"]
     actor = SpikingActor(spaces.obs_dim, spaces.action_dim, d.pop_dim, H, beta)
     student = best = Policy(spaces, 0, d.pop_dim, H, beta, teacher.task)
     adam = torch.optim.Adam(actor.parameters(), d.lr, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, d.rounds * d.updates)
-    empty, best_return = partial(torch.empty, d.rounds, per_round), -math.inf
+    best_return = -math.inf
+    empty = partial(torch.empty, d.rounds, d.round_rows)
     stored = empty(spaces.obs_dim), empty(student.state_dim, dtype=torch.float16), empty(spaces.action_dim)
     for turn in range(d.rounds):
         for column, new in zip(stored, collect(d, turn, teacher, student, envs), strict=True):
@@ -168,6 +174,7 @@ def distill(d: Distill, teacher_figures: dict[str, Any] | None = None) -> dict[s
     """`teacher_figures`, from another student's report on the same episodes, saves playing them again."""
     teacher, report = Policy.load(d.teacher), {"settings": d.settings()}
     require_new(d.student, [".pt"], beside=".json")
+    check_memory(d, teacher)
     with policy_envs(teacher, d.config) as envs, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(d.seed)
         student = teach(d, teacher, envs)

@@ -14,8 +14,8 @@ import tyro
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, StrMethodFormatter
 
-from spiking_td7 import InputError, command_line, require
-from tools.distill import Distill, distill
+from spiking_td7 import InputError, Policy, command_line, require
+from tools.distill import Distill, check_memory, distill
 from tools.paths import UserPath
 
 
@@ -84,6 +84,10 @@ def plot(reports: list[dict[str, Any]]) -> Figure:
 def main(sweep: Sweep) -> None:
     planned = students(sweep)
     earlier = [finished(d) for d in planned]  # every refusal comes before the first student is taught
+    teacher = Policy.load(sweep.teacher)
+    for d, report in zip(planned, earlier, strict=True):
+        if report is None:
+            check_memory(d, teacher)
     reports: list[dict[str, Any]] = []
     try:
         sweep.out.mkdir(parents=True, exist_ok=True)

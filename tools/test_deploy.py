@@ -127,6 +127,14 @@ def test_a_bad_sweep_is_refused_before_any_student(bad):
     assert os.listdir() == ["policy.pt"]
 
 
+@pytest.mark.parametrize("huge", [{"rounds": 10**9}, {"pop_dims": (2, 10**9)}])
+def test_a_sweep_too_large_for_memory_is_refused_before_any_student(huge):
+    random_policy("Toy-v0", 4)
+    with pytest.raises(InputError, match="GB of memory"):
+        sweep.main(small_sweep(**huge))
+    assert os.listdir() == ["policy.pt"]
+
+
 def test_shrinking_rounds_the_first_layer_and_nothing_else():
     before = random_policy("Hopper-v4", 4).state_dict()
     shrink.main(Path("policy.pt"), Path("small.pt"), episodes=1)
