@@ -2,8 +2,8 @@
 
 Implements "Improving performance in SNN-based deep reinforcement learning via transition-aware embeddings", which
 builds on TD7 (Fujimoto et al. 2023). Equation and section numbers are the paper's. Each default in `Config` names its
-origin: the paper, TD7, or ours where the paper's text is silent. The method ends with `estimate_energy`; what follows
-it makes it fast and runs it.
+origin: the paper, TD7, or ours where the paper's text is silent. Read as far as `estimate_energy`, then
+`PopulationLayer` for the encoder's gradient and `Run` for Algorithm 1's loop. The rest is environments and files.
 
     pip install torch snntorch "gymnasium[mujoco]" tyro tqdm filelock psutil
     python spiking_td7.py --env Hopper-v4 --emb-dim 16                  # train; the same command again resumes
