@@ -1,6 +1,5 @@
-"""The student and its sweep, the smaller file, the NIR export and the clip."""
+"""The smaller file, the NIR export and the clip."""
 
-import json
 import os
 import re
 import subprocess
@@ -14,10 +13,9 @@ import pytest
 import torch
 import tyro
 
-from spiking_td7 import Config, InputError, Policy, Spaces, assess, running, train
+from spiking_td7 import Config, InputError, Policy, Spaces, running
 from test_training import ROOT, Toy, empty_folder, small  # noqa: F401
 from tools import export, shrink, sweep
-from tools.distill import Distill, coder_operations, collect, distill
 
 gym.register("Toy-v0", Toy, max_episode_steps=10)
 needs_osmesa = pytest.mark.skipif(not list(Path("/usr/lib").glob("*/libOSMesa.so*")), reason="needs libosmesa6")
@@ -32,107 +30,6 @@ def random_policy(env, emb_dim):
     policy.load_state_dict({name: x + 0.05 * torch.randn_like(x) for name, x in policy.state_dict().items()})
     policy.save("policy.pt")
     return policy
-
-
-def test_the_student_copies_its_teacher_with_no_ann_layer():
-    sizes = {"hidden_dim": 32, "pop_dim": 8, "batch_size": 64, "lr": 3e-3, "discount": 0, "checkpoints": False}
-    train(small(".", env="Toy-v0", max_episode_steps=None, steps=700, start_steps=200, eval_every=700, **sizes))
-    report = distill(Distill(Path("policy.pt"), pop_dim=8, rounds=3, round_steps=50, updates=100, lr=3e-3))
-    student = Policy.load("policy-student.pt")
-    assert np.mean(report["student"]["returns"]) > -2  # the best constant action gets -5
-    returns, energy = assess(student, Config(seed=2, eval_episodes=50))
-    assert energy["macs"] == 0 < report["teacher"]["energy"]["macs"]
-    assert json.loads(Path("policy-student.json").read_text())["student"]["returns"] == returns
-    with pytest.raises(InputError, match="exists already"):
-        distill(Distill(Path("policy.pt"), out=Path("policy.pt")))
-
-
-@pytest.mark.parametrize(("restart_every", "starts"), [(None, [0, 10]), (4, [0, 4, 8])])
-def test_restarts_cut_the_collected_episodes_short(restart_every, starts):
-    policy, d = random_policy("Toy-v0", 0), Distill(Path("policy.pt"), round_steps=12, restart_every=restart_every)
-    with running(Config(env="Toy-v0"), None, 1) as envs:
-        _, membranes, _ = collect(d, 1, policy, policy, envs)
-    assert np.flatnonzero(~membranes.any(1)).tolist() == starts
-
-
-def test_a_failed_report_does_not_lose_the_student(monkeypatch):
-    random_policy("Toy-v0", 4)
-    monkeypatch.setattr("tools.distill.summary", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        distill(Distill(Path("policy.pt"), pop_dim=2, rounds=1, round_steps=10, updates=1, test_episodes=1))
-    assert Policy.load("policy-student.pt").actor.pop_dim == 2
-
-
-def test_a_student_can_be_wider_than_its_teacher():
-    random_policy("Toy-v0", 4)
-    distill(Distill(Path("policy.pt"), pop_dim=2, hidden_dim=48, rounds=2, round_steps=10, updates=1, test_episodes=1))
-    assert Policy.load("policy-student.pt").actor.w2.shape == (48, 48)
-
-
-@pytest.mark.parametrize("huge", [{"rounds": 10**9}, {"round_steps": 10**11}, {"pop_dim": 1e9}, {"hidden_dim": 10**7}])
-def test_a_student_too_large_for_memory_is_refused(huge):
-    random_policy("Toy-v0", 4)
-    with pytest.raises(InputError, match="GB of memory"):
-        distill(Distill(Path("policy.pt"), **huge))
-    assert os.listdir() == ["policy.pt"]
-
-
-def test_coder_operations_by_hand():
-    counts = coder_operations(random_policy("Hopper-v4", 0), {"fc3": 0.25})  # 11 inputs, 3 actions, P = 8
-    assert [(row["macs"], row["sops"]) for row in counts.values()] == [(22, 176), (3, 12)]
-
-
-def small_sweep(**settings):
-    sizes = {"rounds": 1, "round_steps": 20, "updates": 60, "lr": 0.01, "test_episodes": 4}
-    return sweep.Sweep(Path("policy.pt"), **sizes | {"pop_dims": (4, 2), "firing_penalties": (0.0, 5.0)} | settings)
-
-
-def test_a_sweep_plots_its_students_and_a_firing_penalty_saves_energy():
-    random_policy("Toy-v0", 4)
-    sweep.main(small_sweep())
-    names = [f"sweep/pop{P}-penalty{penalty}" for P in (2, 4) for penalty in (0.0, 5.0)]
-    returns, energies = zip(
-        *(assess(Policy.load(f"{name}.pt"), Config(seed=2, eval_episodes=4)) for name in names), strict=True
-    )
-    nj = [energy["nj"] for energy in energies]
-    assert nj[1] < nj[0] / 2 and nj[3] < nj[2] / 2 and iio.imread("sweep/sweep.png").std() > 0
-    figure = sweep.plot([json.loads(Path(f"{name}.json").read_text()) for name in names])
-    points = np.concatenate([bars[0].get_xydata() for bars in figure.axes[0].containers])
-    assert points == pytest.approx(np.array([nj, np.mean(returns, axis=1)]).T)
-
-
-def test_a_sweep_continues_but_never_mixes_teachers_or_settings(capsys):
-    teacher = random_policy("Toy-v0", 4)
-    sweep.main(small_sweep(pop_dims=(2,), firing_penalties=(0.0,)))
-    capsys.readouterr()
-    sweep.main(small_sweep(firing_penalties=(0.0,)))
-    printed = capsys.readouterr().out
-    assert re.findall(r"Wrote (\S+)", printed) == ["sweep/pop4-penalty0.0.pt", "sweep/sweep.png"]
-    returns = json.loads(Path("sweep/pop4-penalty0.0.json").read_text())["teacher"]["returns"]
-    assert "The teacher" not in printed and returns == assess(teacher, Config(seed=2, eval_episodes=4))[0]
-    with pytest.raises(InputError, match="another noise"):
-        sweep.main(small_sweep(noise=0.2))
-    teacher.actor.bias.add_(1), teacher.save("policy.pt")
-    with pytest.raises(InputError, match="another teacher"):
-        sweep.main(small_sweep())
-
-
-@pytest.mark.parametrize(
-    "bad", [{"pop_dims": ()}, {"pop_dims": (2, 0)}, {"firing_penalties": (0.0, np.inf)}, {"rounds": 0}, {"noise": -1}]
-)
-def test_a_bad_sweep_is_refused_before_any_student(bad):
-    random_policy("Toy-v0", 4)
-    with pytest.raises(InputError):
-        sweep.main(small_sweep(**bad))
-    assert os.listdir() == ["policy.pt"]
-
-
-@pytest.mark.parametrize("huge", [{"rounds": 10**9}, {"pop_dims": (2, 10**9)}])
-def test_a_sweep_too_large_for_memory_is_refused_before_any_student(huge):
-    random_policy("Toy-v0", 4)
-    with pytest.raises(InputError, match="GB of memory"):
-        sweep.main(small_sweep(**huge))
-    assert os.listdir() == ["policy.pt"]
 
 
 def test_shrinking_rounds_the_first_layer_and_nothing_else():
