@@ -166,9 +166,10 @@ def teach(d: Distill, teacher: Policy, envs: list[gym.Env]) -> Policy:
             print(line, flush=True)
 
     take(Imitation(student, teacher, cost, d.lr, d.rounds, d.updates), range(d.rounds), d.noise)
-    rounds, aim = 5 * d.rounds if d.practice_rounds is None else d.practice_rounds, audition(d, teacher, envs).score
-    if rounds and not any(c.within_budget and c.score >= aim - abs(aim) / 100 for c in candidates):
-        take(Practice(student, cost, rounds, shown), range(d.rounds, d.rounds + rounds), PRACTICE_NOISE)
+    if rounds := 5 * d.rounds if d.practice_rounds is None else d.practice_rounds:
+        aim = audition(d, teacher, envs).score
+        if not any(c.within_budget and c.score >= aim - abs(aim) / 100 for c in candidates):
+            take(Practice(student, cost, rounds, shown), range(d.rounds, d.rounds + rounds), PRACTICE_NOISE)
     best = max(candidates, key=lambda candidate: candidate[:2])
     if not best.within_budget:
         print(f"No student came under {d.budget(teacher):.3g} nJ: lower --hidden-dim or --pop-dim, or raise --rounds")

@@ -46,7 +46,8 @@ def finished(d: Distill) -> dict[str, Any] | None:
         return None
     try:
         report = json.loads(path.read_bytes())
-        differences = [name for name, value in d.settings().items() if report["settings"].get(name) != value]
+        ours, theirs = d.settings(), report["settings"]
+        differences = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot read {path} as a student's report: {error!r}") from error
     require(not differences, f"{path} was made with another {', '.join(differences)}: choose another --out")

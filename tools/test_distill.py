@@ -182,6 +182,10 @@ def test_a_sweep_continues_but_never_mixes_teachers_or_settings(capsys):
     assert "The teacher" not in printed and returns == assess(teacher, Config(seed=2, eval_episodes=4))[0]
     with pytest.raises(InputError, match="another noise"):
         sweep.main(small_sweep(noise=0.2))
+    report = Path("sweep/pop2-penalty0.0.json")  # as if taught by a method with other settings
+    report.write_text(report.read_text().replace('"max_nj": null', '"membrane_penalty": 0.0001'))
+    with pytest.raises(InputError, match="another membrane_penalty"):
+        sweep.main(small_sweep())
     teacher.actor.bias.add_(1), teacher.save("policy.pt")
     with pytest.raises(InputError, match="another teacher"):
         sweep.main(small_sweep())
