@@ -125,7 +125,7 @@ def check_memory(d: Distill, teacher: Policy) -> None:
     """Refuse a student that needs more than is free: the kept rounds, a round being gathered, and the weights."""
     N, M, P, H = teacher.spaces.obs_dim, teacher.spaces.action_dim, d.pop_dim, d.hidden_dim
     rows = d.round_rows * (8 * (KEPT_ROUNDS + 5) * (N + M) + 1_500)
-    need = rows + 24 * H * (2 * N * P + H + 2 * M * P) + 256 * P * N * N
+    need = rows + 24 * H * (2 * N * P + H + 2 * M * P)
     free, advice = psutil.virtual_memory().available, "lower --round-steps, --pop-dim or --hidden-dim"
     require(need < free, f"this needs about {need / 1e9:,.1f} GB of memory and {free / 1e9:.1f} is free: {advice}")
 

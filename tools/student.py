@@ -57,17 +57,18 @@ class Student(nn.Module):
     def coders(self) -> list[nn.Parameter]:
         return [self.log_gain, self.decoder_weight, self.decoder_bias]
 
-    def first_layer(self, level: Tensor) -> Tensor:
-        """The inputs' levels [B, N] -> [B, U]: a sum of piecewise linear functions, one of each input's z-score."""
+    def features(self, level: Tensor) -> tuple[Tensor, Tensor]:
+        """The inputs' levels [..., N] -> their z-scores, and a hat function of those at each knot [..., N, K]."""
         x = (level / (self.pop_dim + 0.25)).atanh() / self.log_gain.exp()
-        hats = (1 - (x[:, :, None] - KNOTS).abs() / (KNOTS[1] - KNOTS[0])).relu()
-        return self.fc1(x).addmm(hats.flatten(1), self.bends)
+        return x, (1 - (x[..., None] - KNOTS).abs() / (KNOTS[1] - KNOTS[0])).relu()
 
     def forward(self, s: Tensor) -> tuple[Tensor, Tensor]:
         """Observations [B, N] -> actions [B, M], and the mean number of spikes in the input code and each layer."""
         u = self.pop_dim * (self.log_gain.exp() * (s - self.mean) / self.std).tanh()
         level = u + (u.round() - u).detach()
-        counts = [level.abs(), SpikeCount.apply(GROUP * self.first_layer(level), self.neurons[0])]
+        x, hats = self.features(level)
+        z = self.fc1(x).addmm(hats.flatten(1), self.bends)  # a sum of piecewise linear functions, one of each input
+        counts = [level.abs(), SpikeCount.apply(GROUP * z, self.neurons[0])]
         for layer, neurons in (self.fc2, self.neurons[1]), (self.fc3, self.neurons[2]):
             counts.append(SpikeCount.apply(GROUP * layer(counts[-1] / GROUP), neurons))
         populations = counts[-1].view(len(s), *self.decoder_weight.shape) / GROUP
@@ -80,9 +81,11 @@ class Student(nn.Module):
         N, P, (first, second, third) = len(self.mean), self.pop_dim, self.units
         policy = Policy(teacher.spaces, 0, P, len(first), 0.0, teacher.task)
         # An input neuron's weight is the change that its spike makes: from its input's level k to level k + 1.
-        levels = torch.tensor([1, -1]).view(2, 1, 1, 1) * torch.arange(P + 1).view(-1, 1, 1) * torch.eye(N)
-        currents = self.first_layer(levels.view(-1, N)).view(2, P + 1, N, -1)
-        biases = torch.cat([currents[0, 0, 0, first], self.fc2.bias[second], self.fc3.bias[third]])
+        x, hats = self.features(torch.tensor([1, -1]).view(2, 1, 1) * torch.arange(P + 1).view(-1, 1))
+        bends = self.bends.view(N, len(KNOTS), -1)
+        currents = x[..., None] * self.fc1.weight.T + torch.einsum("spnk,nku->spnu", hats, bends)
+        at_rest = self.fc1.bias + currents[0, 0].sum(0)
+        biases = torch.cat([at_rest[first], self.fc2.bias[second], self.fc3.bias[third]])
         weights = {
             "mean": self.mean,
             "std": self.std,

@@ -9,11 +9,12 @@ import imageio.v3 as iio
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 
-from spiking_td7 import RATES, Config, InputError, Policy, assess, estimate_energy, evaluate, running, train
-from test_training import empty_folder, small  # noqa: F401
+from spiking_td7 import RATES, Config, InputError, Policy, Spaces, assess, estimate_energy, evaluate, running, train
+from test_training import Toy, empty_folder, small  # noqa: F401
 from tools import sweep
-from tools.distill import Distill, coder_operations, collect, distill, penalty
+from tools.distill import Distill, check_memory, coder_operations, collect, distill, penalty
 from tools.lessons import Practice, Round, advantages, labelled
 from tools.student import Student
 from tools.test_deploy import random_policy
@@ -62,6 +63,15 @@ def test_a_student_unfolds_into_the_same_function_at_the_energy_that_it_was_char
     nj = estimate_energy(policy, dict(zip(RATES, policy.firing_rates(m, level).mean(0).tolist(), strict=True)))["nj"]
     assert penalty(0, nj / 2, pop_dim, hidden_dim, 3, spikes) == pytest.approx(0.1 * (2 - 0.95), rel=1e-3)
     assert penalty(3, 2 * nj, pop_dim, hidden_dim, 3, spikes) == pytest.approx(3 * (m > 1).numpy().mean(), rel=1e-3)
+
+
+def test_a_student_of_thousands_of_inputs_fits_in_memory():
+    wide = Toy(observation_space=Box(-1, 1, (20_000,)))
+    teacher = Policy(Spaces.of(wide), 0, 1, 4, 0.2, {})
+    check_memory(Distill(Path(__file__), pop_dim=8, hidden_dim=8, round_steps=1), teacher)
+    s = torch.randn(4, 20_000)
+    student = Student(s, 1, 8, 8)
+    torch.testing.assert_close(student.unfold(teacher)(s, torch.zeros(4, 32))[0], student(s)[0])
 
 
 def play(d, usual=None, sd=0.05):
