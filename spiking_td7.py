@@ -806,12 +806,12 @@ class PopulationLayer(torch.autograd.Function):
         grad_u = torch.where(u >= 0, grad @ positive.T, -grad @ negative.T)
         # spikes.T @ grad is the lookup in reverse: credit each input's highest neuron to fire, then all below it.
         P, D = ctx.pop_dim, u.shape[1]
-        highest = (level.abs() - 1 + P * (level < 0)) * D + torch.arange(D, device=u.device)
-        highest = highest.masked_fill(level == 0, 2 * P * D).int().flatten()
-        padding = (0, max(2**15 - len(highest), 0))  # from this length, torch's CPU sort is a faster radix sort
-        highest, order = F.pad(highest, padding, value=2 * P * D).sort(stable=True)
-        starts = torch.searchsorted(highest, torch.arange(2 * P * D + 1, dtype=torch.int32, device=u.device))
-        sums = F.embedding_bag(order[: u.numel()] // D, grad, starts, mode="sum")[:-1].view(2, P, D, -1)
+        highest = (level.abs() - 1 + P * (level < 0)).masked_fill(level == 0, 2 * P)  # a spare neuron for no spike
+        bags, rows = (2 * P + 1) * D, (highest * D + torch.arange(D, device=u.device)).int().flatten()
+        padding = (0, max(2**15 - len(rows), 0))  # from this length, torch's CPU sort is a faster radix sort
+        rows, order = F.pad(rows, padding, value=bags).sort(stable=True)
+        starts = torch.searchsorted(rows, torch.arange(bags, dtype=torch.int32, device=u.device))
+        sums = F.embedding_bag(order[: u.numel()] // D, grad, starts, mode="sum")[:-D].view(2, P, D, -1)
         sums_from_top(sums)
         return grad_u, None, None, sums
 
