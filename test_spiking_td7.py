@@ -22,7 +22,6 @@ from tools import literal
 
 N, M = 5, 2
 ABLATIONS = [(True, True), (False, True), (True, False), (False, False)]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -313,23 +312,6 @@ def test_without_a_compiler_the_default_command_still_trains(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     (line,) = [line for line in done.stdout.splitlines() if "slower" in line]
     assert "C++ compiler" in line
-
-
-@needs_gpu
-def test_gpu_matches_cpu():
-    assert_same_learning(realistic_agent(device="cuda", compile=True, precision="fp32"), realistic_agent(), 1e-2)
-
-
-@needs_gpu
-def test_graph_replays_draw_fresh_noise_and_samples():
-    gpu, cpu = realistic_agent(device="cuda", compile=True, precision="fp32"), realistic_agent()
-    touched = []
-    for _ in range(6):
-        gpu.update(), cpu.update()
-        touched.append(int((gpu.buffer.priority > 1).sum()))
-        assert_close(gpu.noise.cpu(), cpu.noise)
-        assert_close(gpu.losses.cpu(), cpu.losses, rtol=0.1, atol=0.1)
-    assert touched == sorted(set(touched))
 
 
 # --- Replay

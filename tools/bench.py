@@ -24,7 +24,7 @@ import spiking_td7
 from spiking_td7 import Agent, Config, Run, Spaces, env_reset, env_step, evaluate, running
 from tools.literal import Learner
 
-Section = Literal["steps", "buffer", "predict", "evaluation", "start", "cores"]
+Section = Literal["steps", "buffer", "predict", "evaluation", "start", "cores", "gpu"]
 Job = Callable[[], float]  # does some work, and returns how many units of it
 TASKS = ("HalfCheetah-v4", "Ant-v4", "Walker2d-v4", "Hopper-v4")
 EPISODE = 50  # steps; short, so that the two implementations take turns often
@@ -204,21 +204,35 @@ def time_cores(rounds: int) -> None:
     show("Each of two runs side by side", alone, pair)
 
 
+def time_gpu(rounds: int, env: str) -> None:
+    with started(env=env) as cpu, started(env=env, device="cuda") as gpu:
+
+        def gpu_updates() -> float:
+            count = repeat(gpu.agent.update, 500)()
+            torch.cuda.synchronize()
+            return count
+
+        show(f"A whole step, {env}", *interleave(rounds, training(cpu), training(gpu)))
+        show(f"An update alone, {env}", *interleave(rounds, repeat(cpu.agent.update, 10), gpu_updates))
+
+
 def isolated(function: Callable[..., None], *arguments: Any) -> None:
     """In a fresh process, so that no row inherits another's memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         pool.submit(function, *arguments).result()
 
 
-def main(only: tuple[Section, ...] = get_args(Section), rounds: int = 15) -> None:
+def main(only: tuple[Section, ...] = get_args(Section)[:-1], rounds: int = 15) -> None:
     """Print median (lower to upper quartile) times in milliseconds.
 
     Args:
-        only: the sections to run; "cores" needs two free cores, the others one
+        only: the sections to run; "cores" needs two free cores, the others one, and "gpu" a GPU as well
         rounds: timed turns of each job
     """
     if rounds < 1:
         sys.exit("error: --rounds must be at least 1")
+    if "gpu" in only and not torch.cuda.is_available():
+        sys.exit("error: --only gpu: PyTorch finds no GPU")
     cpu = torch.cpu.get_capabilities()
     print(f"{cpu.get('cpu_name')}, bfloat16: {bool(cpu.get('avx512_bf16'))}, torch {torch.__version__}")
     if "steps" in only:
@@ -241,6 +255,9 @@ def main(only: tuple[Section, ...] = get_args(Section), rounds: int = 15) -> Non
     if "cores" in only:
         heading(f"A training step, {TASKS[0]}", "One run, one thread", "As named")
         time_cores(rounds)
+    if "gpu" in only:
+        heading("Training", "One CPU thread", torch.cuda.get_device_name())
+        isolated(time_gpu, rounds, TASKS[0])
 
 
 if __name__ == "__main__":
