@@ -2,8 +2,8 @@
 
 Implements "Improving performance in SNN-based deep reinforcement learning via transition-aware embeddings", which
 builds on TD7 (Fujimoto et al. 2023). Equation and section numbers are the paper's. Each default in `Config` names its
-origin: the paper, TD7, or ours where the paper's text is silent. Read as far as `estimate_energy`, then
-`PopulationLayer` for the encoder's gradient and `Run` for Algorithm 1's loop. The rest is environments and files.
+origin: the paper, TD7, or ours where the paper's text is silent. The method runs from here to `estimate_energy`. After
+it come the first layer's fast form, with the population encoder's gradient, and then environments and files.
 
     pip install torch snntorch "gymnasium[mujoco]" tyro tqdm filelock psutil
     python spiking_td7.py --env Hopper-v4 --emb-dim 16                  # train; the same command again resumes
@@ -696,6 +696,9 @@ class Agent(nn.Module):
         self.losses.copy_(state["losses"])
 
 
+# ----------------------------------------------- The loop (Algorithm 1) -----------------------------------------------
+
+
 @dataclass
 class CheckpointRule:
     """TD7's policy checkpoints: keep the policy whose worst training return is the best so far."""
@@ -717,6 +720,190 @@ class CheckpointRule:
         """Assess for longer, against a lower bar. TD7 multiplies by `share`, which would raise a negative bar."""
         self.allowed = episodes
         self.best_worst *= share if self.best_worst > 0 else 2 - share
+
+
+@dataclass
+class Progress:
+    """Where a run stands between episodes."""
+
+    step: int = 0
+    episode: int = 0
+    unlearned: int = 0  # steps that the policy under assessment has collected
+    owed: int = 0  # updates to make before the next episode
+    seconds: float = 0.0
+    evals: list[dict[str, float]] = field(default_factory=list)
+    recent: dict[str, list[float]] = field(default_factory=dict)  # training returns and losses since the last of those
+
+    @property
+    def evaluated(self) -> int:
+        return int(self.evals[-1]["step"]) if self.evals else 0
+
+
+class Run:
+    """Algorithm 1 as a loop that can stop anywhere: an episode changes nothing until it has been played whole."""
+
+    LOSSES = ("encoder_loss", "critic_loss", "actor_loss")
+
+    def __init__(self, config: Config, envs: list[gym.Env], agent: Agent, task: dict[str, Any]) -> None:
+        self.config, self.agent, self.env, self.eval_envs = config, agent, envs[0], envs[1:]
+        self.spaces, self.rule, self.progress = Spaces.of(self.env), CheckpointRule(), Progress()
+        self.policy, self.checkpoint = (agent.new_policy(self.spaces, task) for _ in range(2))
+        self.checkpoint.load_state_dict(agent.policy_weights())
+        self.result: tuple[list[float], dict[str, float]] | None = None  # the checkpoint's evaluation, once made
+        self.accelerate = cache(agent.accelerate)  # once, and only if the run gets as far as an update
+        self.signals, self.bar, self.origin = Signals(), tqdm(disable=True), time.monotonic()
+        self.board: Any = None
+
+    def clock(self) -> float:
+        return time.monotonic() - self.origin
+
+    def loop(self) -> None:
+        c, p = self.config, self.progress
+        self.evaluate_up_to(p.step)
+        while p.evaluated < c.steps:
+            self.learn()
+            episode = self.play()
+            if episode is None:  # cut short by the last step: a longer run will play it again, whole
+                return self.evaluate_up_to(c.steps)
+            self.evaluate_up_to(p.step + len(episode.r) - 1)
+            with self.signals.held():
+                self.absorb(episode)
+            self.evaluate_up_to(p.step)
+
+    @torch.inference_mode()
+    def play(self) -> Batch | None:
+        """One training episode, or None if the run's last step comes first."""
+        c, p, M = self.config, self.progress, self.spaces.action_dim
+        random, m = episode_random(c.seed, False, p.episode), torch.zeros(1, self.policy.state_dim)
+        if p.step >= c.start_steps:
+            self.policy.load_state_dict(self.agent.policy_weights())
+        rows: list[tuple[Any, ...]] = []
+        with at_step(lambda: p.step + len(rows) + 1):
+            s = env_reset(self.env, self.spaces, random)
+            for _ in range(c.steps - p.step):
+                if p.step < c.start_steps:
+                    a, m2 = random.uniform(-1, 1, M), m
+                else:
+                    action, m2, _ = self.policy(torch.from_numpy(s[None]), m)
+                    a = (action.numpy()[0] + random.normal(0, c.exploration_noise, M)).clip(-1, 1)
+                s2, r, terminated, truncated = env_step(self.env, self.spaces, a)
+                rows.append((s, a, r, s2, terminated, m.numpy()[0], m2.numpy()[0]))
+                if terminated or truncated:
+                    return Batch(*(torch.from_numpy(np.array(x, np.float32)) for x in zip(*rows, strict=True)))
+                s, m = s2, m2
+        return None
+
+    def absorb(self, episode: Batch) -> None:
+        """Store an episode, and judge the policy that played it."""
+        c, p = self.config, self.progress
+        warming_up, episode_return = p.step < c.start_steps, episode.r.sum().item()
+        self.agent.remember(episode)
+        p.step, p.episode = p.step + len(episode.r), p.episode + 1
+        p.recent.setdefault("train_return", []).append(episode_return)
+        if warming_up:
+            if p.step >= c.start_steps:
+                self.agent.calibrate()
+            return
+        p.unlearned += len(episode.r)
+        verdict = self.rule.judge(episode_return) if c.checkpoints else "keep"
+        if verdict == "keep":
+            self.checkpoint.load_state_dict(self.policy.state_dict())
+            self.result = None
+        if verdict != "play on":
+            p.owed, p.unlearned = p.unlearned, 0
+
+    def learn(self) -> None:
+        """Make the updates that are owed, one per step collected. Saves happen here, every few minutes."""
+        c, p, agent = self.config, self.progress, self.agent
+        while True:
+            self.bar.update(p.step - p.owed - p.unlearned - self.bar.n)
+            if self.clock() > p.seconds + SAVE_SECONDS:
+                self.save()
+            if not p.owed:
+                return
+            self.accelerate()
+            with self.signals.held(), at_step(lambda: p.step):
+                for _ in range(min(p.owed, 20)):
+                    if agent.updates == c.checkpoint_switch:
+                        self.rule.lengthen(c.checkpoint_episodes, c.checkpoint_reset)
+                    agent.update()
+                    p.owed -= 1
+                weights = sum(w.detach().sum() for w in agent.parameters() if w.requires_grad)  # the last step's too
+                require((agent.losses + weights).isfinite().all(), "a loss is not finite: lower --lr, or scale rewards")
+                for name, loss in zip(self.LOSSES, agent.losses.tolist(), strict=True):
+                    p.recent.setdefault(name, []).append(loss)
+
+    def evaluate_up_to(self, last: int) -> None:
+        """Log every evaluation that is due by step `last`. Its seeds are fixed, so a checkpoint is evaluated once."""
+        c, p = self.config, self.progress
+        while p.evaluated < c.steps:
+            step = min((max(p.evaluated, p.step - 1) // c.eval_every + 1) * c.eval_every, c.steps)
+            if step > last:
+                return
+            if self.result is None:
+                with at_step(partial(int, step)):
+                    self.result = evaluate(self.checkpoint, self.eval_envs, c.eval_episodes, c.seed)
+                self.checkpoint.save(c.folder / "policy.pt")
+                write_file(c.folder / "energy.json", estimate_energy(self.checkpoint, self.result[1]))
+            returns, rates = self.result
+            row = {"step": step, "return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
+            row["seconds"] = round(self.clock(), 1)
+            row |= {name: float(np.mean(p.recent.get(name, math.nan))) for name in ("train_return", *self.LOSSES)}
+            row |= {f"rate_{name}": rate for name, rate in rates.items()}
+            with self.signals.held():
+                p.evals, p.recent = [*p.evals, row], {}
+                self.log(row)
+
+    def log(self, row: dict[str, float]) -> None:
+        c, evals, step = self.config, self.progress.evals, row["step"]
+        write_file(c.folder / "evals.csv", [row.keys(), *(old.values() for old in evals)])
+        if self.board:
+            for name, value in row.items():
+                self.board.add_scalar(name, value, step)
+        self.bar.set_postfix_str(f"return {row['return_mean']:.1f}", refresh=False)
+        if self.bar.disable:  # a log file gets plain lines instead of the bar
+            before = evals[-2] if len(evals) > 1 else {"step": 0, "seconds": 0}
+            speed = (step - before["step"]) / max(row["seconds"] - before["seconds"], 0.1)
+            left = tqdm.format_interval((c.steps - step) / speed)
+            print(f"step {step:,}: return {row['return_mean']:.1f}, {speed:.0f} steps/s, {left} left", flush=True)
+
+    def save(self) -> None:
+        with self.signals.held():
+            self.progress.seconds = self.clock()
+            state = {"spaces": self.spaces.plain, "progress": vars(self.progress), "rule": vars(self.rule)}
+            state |= {"agent": self.agent.state_dict(), "checkpoint": self.checkpoint.state_dict()}
+            write_file(self.config.folder / "resume.pt", {"kind": "resume", "format": FORMAT, **state})
+
+    def restore(self, path: Path) -> None:
+        with read_file(path, "resume") as saved:
+            require(saved["spaces"] == self.spaces.plain, f"the environment's spaces have changed since {path}")
+            self.progress, self.rule = Progress(**saved["progress"]), CheckpointRule(**saved["rule"])
+            self.agent.load_state_dict(saved["agent"])
+            self.checkpoint.load_state_dict(saved["checkpoint"])
+
+    def finish(self) -> None:
+        """Train to the last step. On Ctrl-C or SIGTERM, save and pass the signal's exception on."""
+        c, p = self.config, self.progress
+        self.origin = time.monotonic() - p.seconds
+        print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}; learning starts at {c.start_steps:,}")
+        sys.stdout.flush()
+        with ExitStack() as stack:
+            self.bar = stack.enter_context(tqdm(total=c.steps, initial=p.step - p.owed, unit="step", disable=None))
+            if c.tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self.board = stack.enter_context(SummaryWriter(c.folder, purge_step=p.evaluated + 1))
+            stack.enter_context(self.signals)
+            try:
+                if not p.step:
+                    self.save()
+                self.loop()
+                self.bar.update(c.steps - self.bar.n)
+                self.save()
+            except (KeyboardInterrupt, SystemExit):
+                self.save()
+                tqdm.write(f"Saved at step {p.step:,}. Run the same command again to continue.")
+                raise
 
 
 # ---------------------------------------------------- Energy (4.4) ----------------------------------------------------
@@ -1136,191 +1323,7 @@ class Signals(ExitStack):
             self.receive(self.pending)
 
 
-# ------------------------------------------------------ Training ------------------------------------------------------
-
-
-@dataclass
-class Progress:
-    """Where a run stands between episodes."""
-
-    step: int = 0
-    episode: int = 0
-    unlearned: int = 0  # steps that the policy under assessment has collected
-    owed: int = 0  # updates to make before the next episode
-    seconds: float = 0.0
-    evals: list[dict[str, float]] = field(default_factory=list)
-    recent: dict[str, list[float]] = field(default_factory=dict)  # training returns and losses since the last of those
-
-    @property
-    def evaluated(self) -> int:
-        return int(self.evals[-1]["step"]) if self.evals else 0
-
-
-class Run:
-    """Algorithm 1 as a loop that can stop anywhere: an episode changes nothing until it has been played whole."""
-
-    LOSSES = ("encoder_loss", "critic_loss", "actor_loss")
-
-    def __init__(self, config: Config, envs: list[gym.Env], agent: Agent, task: dict[str, Any]) -> None:
-        self.config, self.agent, self.env, self.eval_envs = config, agent, envs[0], envs[1:]
-        self.spaces, self.rule, self.progress = Spaces.of(self.env), CheckpointRule(), Progress()
-        self.policy, self.checkpoint = (agent.new_policy(self.spaces, task) for _ in range(2))
-        self.checkpoint.load_state_dict(agent.policy_weights())
-        self.result: tuple[list[float], dict[str, float]] | None = None  # the checkpoint's evaluation, once made
-        self.accelerate = cache(agent.accelerate)  # once, and only if the run gets as far as an update
-        self.signals, self.bar, self.origin = Signals(), tqdm(disable=True), time.monotonic()
-        self.board: Any = None
-
-    def clock(self) -> float:
-        return time.monotonic() - self.origin
-
-    def loop(self) -> None:
-        c, p = self.config, self.progress
-        self.evaluate_up_to(p.step)
-        while p.evaluated < c.steps:
-            self.learn()
-            episode = self.play()
-            if episode is None:  # cut short by the last step: a longer run will play it again, whole
-                return self.evaluate_up_to(c.steps)
-            self.evaluate_up_to(p.step + len(episode.r) - 1)
-            with self.signals.held():
-                self.absorb(episode)
-            self.evaluate_up_to(p.step)
-
-    @torch.inference_mode()
-    def play(self) -> Batch | None:
-        """One training episode, or None if the run's last step comes first."""
-        c, p, M = self.config, self.progress, self.spaces.action_dim
-        random, m = episode_random(c.seed, False, p.episode), torch.zeros(1, self.policy.state_dim)
-        if p.step >= c.start_steps:
-            self.policy.load_state_dict(self.agent.policy_weights())
-        rows: list[tuple[Any, ...]] = []
-        with at_step(lambda: p.step + len(rows) + 1):
-            s = env_reset(self.env, self.spaces, random)
-            for _ in range(c.steps - p.step):
-                if p.step < c.start_steps:
-                    a, m2 = random.uniform(-1, 1, M), m
-                else:
-                    action, m2, _ = self.policy(torch.from_numpy(s[None]), m)
-                    a = (action.numpy()[0] + random.normal(0, c.exploration_noise, M)).clip(-1, 1)
-                s2, r, terminated, truncated = env_step(self.env, self.spaces, a)
-                rows.append((s, a, r, s2, terminated, m.numpy()[0], m2.numpy()[0]))
-                if terminated or truncated:
-                    return Batch(*(torch.from_numpy(np.array(x, np.float32)) for x in zip(*rows, strict=True)))
-                s, m = s2, m2
-        return None
-
-    def absorb(self, episode: Batch) -> None:
-        """Store an episode, and judge the policy that played it."""
-        c, p = self.config, self.progress
-        warming_up, episode_return = p.step < c.start_steps, episode.r.sum().item()
-        self.agent.remember(episode)
-        p.step, p.episode = p.step + len(episode.r), p.episode + 1
-        p.recent.setdefault("train_return", []).append(episode_return)
-        if warming_up:
-            if p.step >= c.start_steps:
-                self.agent.calibrate()
-            return
-        p.unlearned += len(episode.r)
-        verdict = self.rule.judge(episode_return) if c.checkpoints else "keep"
-        if verdict == "keep":
-            self.checkpoint.load_state_dict(self.policy.state_dict())
-            self.result = None
-        if verdict != "play on":
-            p.owed, p.unlearned = p.unlearned, 0
-
-    def learn(self) -> None:
-        """Make the updates that are owed, one per step collected. Saves happen here, every few minutes."""
-        c, p, agent = self.config, self.progress, self.agent
-        while True:
-            self.bar.update(p.step - p.owed - p.unlearned - self.bar.n)
-            if self.clock() > p.seconds + SAVE_SECONDS:
-                self.save()
-            if not p.owed:
-                return
-            self.accelerate()
-            with self.signals.held(), at_step(lambda: p.step):
-                for _ in range(min(p.owed, 20)):
-                    if agent.updates == c.checkpoint_switch:
-                        self.rule.lengthen(c.checkpoint_episodes, c.checkpoint_reset)
-                    agent.update()
-                    p.owed -= 1
-                weights = sum(w.detach().sum() for w in agent.parameters() if w.requires_grad)  # the last step's too
-                require((agent.losses + weights).isfinite().all(), "a loss is not finite: lower --lr, or scale rewards")
-                for name, loss in zip(self.LOSSES, agent.losses.tolist(), strict=True):
-                    p.recent.setdefault(name, []).append(loss)
-
-    def evaluate_up_to(self, last: int) -> None:
-        """Log every evaluation that is due by step `last`. Its seeds are fixed, so a checkpoint is evaluated once."""
-        c, p = self.config, self.progress
-        while p.evaluated < c.steps:
-            step = min((max(p.evaluated, p.step - 1) // c.eval_every + 1) * c.eval_every, c.steps)
-            if step > last:
-                return
-            if self.result is None:
-                with at_step(partial(int, step)):
-                    self.result = evaluate(self.checkpoint, self.eval_envs, c.eval_episodes, c.seed)
-                self.checkpoint.save(c.folder / "policy.pt")
-                write_file(c.folder / "energy.json", estimate_energy(self.checkpoint, self.result[1]))
-            returns, rates = self.result
-            row = {"step": step, "return_mean": float(np.mean(returns)), "return_std": float(np.std(returns))}
-            row["seconds"] = round(self.clock(), 1)
-            row |= {name: float(np.mean(p.recent.get(name, math.nan))) for name in ("train_return", *self.LOSSES)}
-            row |= {f"rate_{name}": rate for name, rate in rates.items()}
-            with self.signals.held():
-                p.evals, p.recent = [*p.evals, row], {}
-                self.log(row)
-
-    def log(self, row: dict[str, float]) -> None:
-        c, evals, step = self.config, self.progress.evals, row["step"]
-        write_file(c.folder / "evals.csv", [row.keys(), *(old.values() for old in evals)])
-        if self.board:
-            for name, value in row.items():
-                self.board.add_scalar(name, value, step)
-        self.bar.set_postfix_str(f"return {row['return_mean']:.1f}", refresh=False)
-        if self.bar.disable:  # a log file gets plain lines instead of the bar
-            before = evals[-2] if len(evals) > 1 else {"step": 0, "seconds": 0}
-            speed = (step - before["step"]) / max(row["seconds"] - before["seconds"], 0.1)
-            left = tqdm.format_interval((c.steps - step) / speed)
-            print(f"step {step:,}: return {row['return_mean']:.1f}, {speed:.0f} steps/s, {left} left", flush=True)
-
-    def save(self) -> None:
-        with self.signals.held():
-            self.progress.seconds = self.clock()
-            state = {"spaces": self.spaces.plain, "progress": vars(self.progress), "rule": vars(self.rule)}
-            state |= {"agent": self.agent.state_dict(), "checkpoint": self.checkpoint.state_dict()}
-            write_file(self.config.folder / "resume.pt", {"kind": "resume", "format": FORMAT, **state})
-
-    def restore(self, path: Path) -> None:
-        with read_file(path, "resume") as saved:
-            require(saved["spaces"] == self.spaces.plain, f"the environment's spaces have changed since {path}")
-            self.progress, self.rule = Progress(**saved["progress"]), CheckpointRule(**saved["rule"])
-            self.agent.load_state_dict(saved["agent"])
-            self.checkpoint.load_state_dict(saved["checkpoint"])
-
-    def finish(self) -> None:
-        """Train to the last step. On Ctrl-C or SIGTERM, save and pass the signal's exception on."""
-        c, p = self.config, self.progress
-        self.origin = time.monotonic() - p.seconds
-        print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}; learning starts at {c.start_steps:,}")
-        sys.stdout.flush()
-        with ExitStack() as stack:
-            self.bar = stack.enter_context(tqdm(total=c.steps, initial=p.step - p.owed, unit="step", disable=None))
-            if c.tensorboard:
-                from torch.utils.tensorboard import SummaryWriter
-
-                self.board = stack.enter_context(SummaryWriter(c.folder, purge_step=p.evaluated + 1))
-            stack.enter_context(self.signals)
-            try:
-                if not p.step:
-                    self.save()
-                self.loop()
-                self.bar.update(c.steps - self.bar.n)
-                self.save()
-            except (KeyboardInterrupt, SystemExit):
-                self.save()
-                tqdm.write(f"Saved at step {p.step:,}. Run the same command again to continue.")
-                raise
+# ---------------------------------------------------- Entry points ----------------------------------------------------
 
 
 def train(config: Config, make_env: MakeEnv | None = None, agent_class: type[Agent] = Agent) -> Policy:

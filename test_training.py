@@ -143,6 +143,12 @@ def test_the_documented_example_learns():
     assert done.stdout.count(f"Return: {returns[-1]:.1f}") == 2  # after training, and from --load
 
 
+def test_the_script_does_not_grow():
+    """New code goes in tools/, or takes the place of old. The method ends where the section on speed starts."""
+    method, rest = Path(std7.__file__).read_text().split("- Speed: ")
+    assert method.count("\n") <= 950 and (method + rest).count("\n") <= 1420
+
+
 @pytest.mark.parametrize(
     "task", [f"{name}-v{v}" for name in ("Ant", "HalfCheetah", "Walker2d", "Hopper") for v in (4, 5)]
 )
