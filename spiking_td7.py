@@ -753,6 +753,7 @@ class Run:
         self.accelerate = cache(agent.accelerate)  # once, and only if the run gets as far as an update
         self.signals, self.bar, self.origin = Signals(), tqdm(disable=True), time.monotonic()
         self.board: Any = None
+        self.paced_from: tuple[int, float] | None = None  # the update count and the clock, once compiling is over
 
     def clock(self) -> float:
         return time.monotonic() - self.origin
@@ -816,6 +817,7 @@ class Run:
         """Make the updates that are owed, one per step collected. Saves happen here, every few minutes."""
         c, p, agent = self.config, self.progress, self.agent
         while True:
+            self.bar.set_postfix_str(self.status(), refresh=False)
             self.bar.update(p.step - p.owed - p.unlearned - self.bar.n)
             if self.clock() > p.seconds + SAVE_SECONDS:
                 self.save()
@@ -832,6 +834,7 @@ class Run:
                 require((agent.losses + weights).isfinite().all(), "a loss is not finite: lower --lr, or scale rewards")
                 for name, loss in zip(self.LOSSES, agent.losses.tolist(), strict=True):
                     p.recent.setdefault(name, []).append(loss)
+            self.paced_from = self.paced_from or (agent.updates, self.clock())
 
     def evaluate_up_to(self, last: int) -> None:
         """Log every evaluation that is due by step `last`. Its seeds are fixed, so a checkpoint is evaluated once."""
@@ -855,17 +858,23 @@ class Run:
                 self.log(row)
 
     def log(self, row: dict[str, float]) -> None:
-        c, evals, step = self.config, self.progress.evals, row["step"]
-        write_file(c.folder / "evals.csv", [row.keys(), *(old.values() for old in evals)])
+        write_file(self.config.folder / "evals.csv", [row.keys(), *(old.values() for old in self.progress.evals)])
         if self.board:
             for name, value in row.items():
-                self.board.add_scalar(name, value, step)
-        self.bar.set_postfix_str(f"return {row['return_mean']:.1f}", refresh=False)
+                self.board.add_scalar(name, value, row["step"])
+        self.bar.set_postfix_str(self.status(), refresh=False)
         if self.bar.disable:  # a log file gets plain lines instead of the bar
-            before = evals[-2] if len(evals) > 1 else {"step": 0, "seconds": 0}
-            speed = (step - before["step"]) / max(row["seconds"] - before["seconds"], 0.1)
-            left = tqdm.format_interval((c.steps - step) / speed)
-            print(f"step {step:,}: return {row['return_mean']:.1f}, {speed:.0f} steps/s, {left} left", flush=True)
+            print(f"step {row['step']:,}: {self.status()}", flush=True)
+
+    def status(self) -> str:
+        """The last return and the time left. That goes by the mean pace of updates, since they come in bursts."""
+        c, p, since = self.config, self.progress, self.paced_from
+        parts = [f"return {row['return_mean']:.1f}" for row in p.evals[-1:]]
+        if since and self.agent.updates > since[0] and p.evaluated < c.steps:
+            speed = (self.agent.updates - since[0]) / (self.clock() - since[1])
+            left = tqdm.format_interval((c.steps - p.step + p.owed + p.unlearned) / speed)
+            parts.append(f"{speed:.0f} steps/s, {left} left")
+        return ", ".join(parts)
 
     def save(self) -> None:
         with self.signals.held():
@@ -887,8 +896,8 @@ class Run:
         self.origin = time.monotonic() - p.seconds
         print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}; learning starts at {c.start_steps:,}")
         sys.stdout.flush()
-        with ExitStack() as stack:
-            self.bar = stack.enter_context(tqdm(total=c.steps, initial=p.step - p.owed, unit="step", disable=None))
+        self.bar = tqdm(total=c.steps, initial=p.step - p.owed, bar_format="{l_bar}{bar}| {n:,}{postfix}", disable=None)
+        with self.bar, ExitStack() as stack:
             if c.tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
 
@@ -928,19 +937,6 @@ def estimate_energy(policy: Policy, rates: dict[str, float]) -> dict[str, Any]:
         "firing_rates": rates,
         "layers": layers,
     }
-
-
-def summary(returns: Sequence[float], energy: dict[str, Any]) -> str:
-    rates = ", ".join(f"{name} {rate:.1%}" for name, rate in energy["firing_rates"].items())
-    rows = energy["layers"] | {"total": energy}
-    return "\n".join([
-        f"Return: {np.mean(returns):.1f} +- {np.std(returns):.1f} over {len(returns)} episodes",
-        f"Firing rates: {rates}",
-        "Energy per action, an estimate of the fully connected layers only:",
-        f"  {'':<6}{'MACs':>10}{'SOPs':>10}{'nJ':>9}",
-        *(f"  {name:<6}{row['macs']:>10,.0f}{row['sops']:>10,.0f}{row['nj']:>9.1f}" for name, row in rows.items()),
-        "  ANN {ann_nj:.1f} + spiking {spiking_nj:.1f} nJ; TD7 {td7_nj:.1f} nJ, TD3 {td3_nj:.1f} nJ".format(**energy),
-    ])  # fmt: skip
 
 
 # --------------------------------- Speed: the first layer as a table, and GPU graphs ----------------------------------
@@ -1326,6 +1322,19 @@ class Signals(ExitStack):
 # ---------------------------------------------------- Entry points ----------------------------------------------------
 
 
+def summary(returns: Sequence[float], energy: dict[str, Any]) -> str:
+    rates = ", ".join(f"{name} {rate:.1%}" for name, rate in energy["firing_rates"].items())
+    rows = energy["layers"] | {"total": energy}
+    return "\n".join([
+        f"Return: {np.mean(returns):.1f} +- {np.std(returns):.1f} over {len(returns)} episodes",
+        f"Firing rates: {rates}",
+        "Energy per action, an estimate of the fully connected layers only:",
+        f"  {'':<6}{'MACs':>10}{'SOPs':>10}{'nJ':>9}",
+        *(f"  {name:<6}{row['macs']:>10,.0f}{row['sops']:>10,.0f}{row['nj']:>9.1f}" for name, row in rows.items()),
+        "  ANN {ann_nj:.1f} + spiking {spiking_nj:.1f} nJ; TD7 {td7_nj:.1f} nJ, TD3 {td3_nj:.1f} nJ".format(**energy),
+    ])  # fmt: skip
+
+
 def train(config: Config, make_env: MakeEnv | None = None, agent_class: type[Agent] = Agent) -> Policy:
     """Train, or continue the run in `config.folder`, and return the policy checkpoint.
 
@@ -1363,9 +1372,7 @@ def task_config(policy: Policy, config: Config) -> Config:
         return config
     require(saved, "this policy was trained through make_env: name its environment with --env")
     # A file must not choose what gets imported.
-    require(
-        config.env or ":" not in str(saved), f"this policy's environment is in a module: confirm with --env {saved}"
-    )
+    require(config.env or ":" not in str(saved), f"the policy's environment is in a module: confirm with --env {saved}")
     kwargs, limit = policy.task["env_kwargs"] | config.env_kwargs, policy.task["max_episode_steps"]
     return replace(config, env=saved, env_kwargs=kwargs, max_episode_steps=config.max_episode_steps or limit)
 

@@ -286,6 +286,27 @@ def test_more_steps_extend_a_run_and_the_same_steps_change_nothing(capsys):
     assert disk() == before
 
 
+@pytest.mark.parametrize("first_steps", [[], [300]])
+def test_the_time_left_is_right_when_updates_come_in_bursts(first_steps, monkeypatch, capsys):
+    """On this clock an update takes half a second, a process's first takes an hour more, and nothing else counts."""
+    config, spent, update = small(steps=600, checkpoint_switch=0, checkpoint_episodes=8), [], std7.Agent.update
+
+    def run(steps):  # each return is the same, so every assessment is whole: 8 episodes, then their 88 updates
+        spent.clear(), capsys.readouterr()
+        train(replace(config, steps=steps), lambda: Toy(change=lambda s, _, *ends: (s, 0.0, *ends)))
+
+    monkeypatch.setattr(std7.Agent, "update", lambda agent: spent.append(0.5 if spent else 3600.5) or update(agent))
+    monkeypatch.setattr(std7.Run, "clock", lambda _: sum(spent))
+    for steps in *first_steps, 600:
+        run(steps)
+    lines = dict(re.findall(r"step (\d+): return 0.0(.*)", capsys.readouterr().out))
+    bursts = range(33 + 11, 600, 88)  # the steps at which they come: after the warm-up, one episode is assessed alone
+    for step in range(25 + sum(first_steps), 601, 25):
+        learned = max((end for end in bursts if end < step), default=0)
+        seconds, measured = (600 - learned) // 2, learned > max([bursts[0], *first_steps]) and step < 600
+        assert lines[str(step)] == f", 2 steps/s, {seconds // 60:02}:{seconds % 60:02} left" * measured
+
+
 def test_a_changed_setting_a_second_process_and_a_foreign_folder_are_refused():
     train(small())
     Path("theirs").mkdir(), Path("theirs/config.json").write_text('{"model": "other"}')
