@@ -738,6 +738,10 @@ class Progress:
     def evaluated(self) -> int:
         return int(self.evals[-1]["step"]) if self.evals else 0
 
+    @property
+    def learned(self) -> int:
+        return self.step - self.unlearned - self.owed
+
 
 class Run:
     """Algorithm 1 as a loop that can stop anywhere: an episode changes nothing until it has been played whole."""
@@ -818,7 +822,7 @@ class Run:
         c, p, agent = self.config, self.progress, self.agent
         while True:
             self.bar.set_postfix_str(self.status(), refresh=False)
-            self.bar.update(p.step - p.owed - p.unlearned - self.bar.n)
+            self.bar.update(p.learned - self.bar.n)
             if self.clock() > p.seconds + SAVE_SECONDS:
                 self.save()
             if not p.owed:
@@ -872,8 +876,7 @@ class Run:
         parts = [f"return {row['return_mean']:.1f}" for row in p.evals[-1:]]
         if since and self.agent.updates > since[0] and p.evaluated < c.steps:
             speed = (self.agent.updates - since[0]) / (self.clock() - since[1])
-            left = tqdm.format_interval((c.steps - p.step + p.owed + p.unlearned) / speed)
-            parts.append(f"{speed:.0f} steps/s, {left} left")
+            parts.append(f"{speed:.0f} steps/s, {tqdm.format_interval((c.steps - p.learned) / speed)} left")
         return ", ".join(parts)
 
     def save(self) -> None:
@@ -896,7 +899,7 @@ class Run:
         self.origin = time.monotonic() - p.seconds
         print(f"Training in {c.folder}, from step {p.step:,} to {c.steps:,}; learning starts at {c.start_steps:,}")
         sys.stdout.flush()
-        self.bar = tqdm(total=c.steps, initial=p.step - p.owed, bar_format="{l_bar}{bar}| {n:,}{postfix}", disable=None)
+        self.bar = tqdm(total=c.steps, initial=p.learned, bar_format="{l_bar}{bar}| {n:,}{postfix}", disable=None)
         with self.bar, ExitStack() as stack:
             if c.tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
@@ -1047,7 +1050,6 @@ class Spaces:
     @classmethod
     def describe(cls, space: gym.Space, path: tuple[str | int, ...] = ()) -> list[dict[str, Any]]:
         """One entry for each array in an observation. `classes` has (first, count) for each value coded one-hot."""
-        classes = []
         match space:
             case gym.spaces.Dict():
                 return [part for key, inner in space.items() for part in cls.describe(inner, (*path, key))]
@@ -1058,7 +1060,7 @@ class Spaces:
             case gym.spaces.MultiDiscrete():
                 classes = np.stack([space.start.ravel(), space.nvec.ravel()], axis=1).tolist()
             case gym.spaces.Box() | gym.spaces.MultiBinary():
-                pass
+                classes = []
             case _:
                 raise InputError(f"the observation holds {space}, which has no fixed size: wrap it as a Box")
         require(all(type(key) in (str, int) for key in path), f"observation keys must be plain strings, not {path}")
@@ -1294,9 +1296,7 @@ def at_step(step: Callable[[], int]) -> Iterator[None]:
 class Signals(ExitStack):
     """The first Ctrl-C or SIGTERM raises at once or, under `held`, as soon as the run's state is whole again."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.holding, self.pending, self.raised = False, 0, False
+    holding, pending, raised = False, 0, False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():

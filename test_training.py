@@ -307,6 +307,14 @@ def test_the_time_left_is_right_when_updates_come_in_bursts(first_steps, monkeyp
         assert lines[str(step)] == f", 2 steps/s, {seconds // 60:02}:{seconds % 60:02} left" * measured
 
 
+def test_a_run_resumed_during_an_assessment_opens_its_bar_at_the_last_step_learned(monkeypatch):
+    config, opened, loop = small(checkpoint_switch=0, checkpoint_episodes=8), [], std7.Run.loop
+    monkeypatch.setattr(std7.Run, "loop", lambda run: opened.append(run.bar.n) or loop(run))
+    for steps in 100, 110:
+        train(replace(config, steps=steps), lambda: Toy(change=lambda s, _, *ends: (s, 0.0, *ends)))
+    assert opened == [0, 33 + 11]  # the warm-up and one episode; the next five still wait for their verdict
+
+
 def test_a_changed_setting_a_second_process_and_a_foreign_folder_are_refused():
     train(small())
     Path("theirs").mkdir(), Path("theirs/config.json").write_text('{"model": "other"}')
