@@ -1,6 +1,6 @@
 """The policies in results/policies, against their runs and against readers that we did not write.
 
-`pytest -s tools/test_shipped.py` prints the figures that docs/deploying.md quotes.
+`pytest -q -s tools/test_shipped.py` prints the figures that docs/deploying.md quotes.
 """
 
 import json
