@@ -97,6 +97,11 @@ class Toy(gym.Env):
         return *self.change(self.observe(), reward, False, False), {}
 
 
+def paying(reward):
+    """A make_env whose every step earns `reward`."""
+    return lambda: Toy(change=lambda s, _, *ends: (s, reward, *ends))
+
+
 # --- End to end
 
 
@@ -184,10 +189,9 @@ def test_a_run_takes_exactly_its_steps_and_only_terminated_stops_bootstrapping()
 
 
 def test_the_loop_holds_updates_back_during_a_long_assessment():
-    constant = lambda: Toy(change=lambda s, *_: (s, 1.0, False, False))  # noqa: E731
     settings = {"max_episode_steps": 10, "checkpoint_switch": 15, "checkpoint_episodes": 4}
     for steps, updates in (61, 20), (89, 20), (91, 60):  # two single episodes, the switch, then four at a time
-        train(small(steps=steps, **settings), constant)
+        train(small(steps=steps, **settings), paying(1.0))
         assert resume_file()["agent"]["_extra_state"]["updates"] == updates
 
 
@@ -293,7 +297,7 @@ def test_the_time_left_is_right_when_updates_come_in_bursts(first_steps, monkeyp
 
     def run(steps):  # each return is the same, so every assessment is whole: 8 episodes, then their 88 updates
         spent.clear(), capsys.readouterr()
-        train(replace(config, steps=steps), lambda: Toy(change=lambda s, _, *ends: (s, 0.0, *ends)))
+        train(replace(config, steps=steps), paying(0.0))
 
     monkeypatch.setattr(std7.Agent, "update", lambda agent: spent.append(0.5 if spent else 3600.5) or update(agent))
     monkeypatch.setattr(std7.Run, "clock", lambda _: sum(spent))
@@ -311,7 +315,7 @@ def test_a_run_resumed_during_an_assessment_opens_its_bar_at_the_last_step_learn
     config, opened, loop = small(checkpoint_switch=0, checkpoint_episodes=8), [], std7.Run.loop
     monkeypatch.setattr(std7.Run, "loop", lambda run: opened.append(run.bar.n) or loop(run))
     for steps in 100, 110:
-        train(replace(config, steps=steps), lambda: Toy(change=lambda s, _, *ends: (s, 0.0, *ends)))
+        train(replace(config, steps=steps), paying(0.0))
     assert opened == [0, 33 + 11]  # the warm-up and one episode; the next five still wait for their verdict
 
 
